@@ -1,0 +1,22 @@
+"""Packages and build switches. THREADCTX_SANITIZE=1 builds with ASan and UBSan."""
+
+import os
+
+from setuptools import setup
+
+sanitize = "ON" if os.environ.get("THREADCTX_SANITIZE") == "1" else "OFF"
+
+setup(
+    packages=[
+        "threadctx",
+        "threadctx._doctor",
+        "threadctx.adapters",
+        "threadctx.integrations",
+        "threadctx.integrations.theano",
+        "threadctx.testing",
+    ],
+    package_data={"threadctx": ["py.typed", "*.pyi"]},
+    include_package_data=False,
+    cmake_source_dir=".",
+    cmake_args=[f"-DTHREADCTX_SANITIZE={sanitize}"],
+)

@@ -1,0 +1,134 @@
+#define _GNU_SOURCE
+#include "gpuarray.h"
+
+#include <dlfcn.h>
+#include <string.h>
+#include <sys/types.h>
+
+#include "gpuarray_tables.h"
+
+/* The library pushes only when `depth` leaves 0, and pops when it returns. Held this high it
+ * does neither. Threads race on it and kernels leak it, so each call re-centres it if need be. */
+#define HELD_DEPTH (1u << 30)
+#define WAIT_BEFORE_READS 0x01000000 /* a bit of `flags` that the library does not use */
+
+static const Driver *driver;
+static BufferOps real_buffer, bound_buffer;
+static BlasOps real_blas, bound_blas;
+static CommOps real_comm, bound_comm;
+static void *(*make_buffer)(GaContext *, CUdeviceptr, size_t);
+
+/* Returns whether it pushed. If it cannot, the library's own call reports the driver's error. */
+static inline int enter(GaContext *context) {
+    CUcontext current;
+    if (!context) return 0;
+    if (context->depth - HELD_DEPTH / 2 > HELD_DEPTH) context->depth = HELD_DEPTH;
+    if (driver->cuCtxGetCurrent(&current) == CUDA_SUCCESS && current == context->cuda) return 0;
+    return driver->cuCtxPushCurrent(context->cuda) == CUDA_SUCCESS;
+}
+
+static inline void leave(const int *pushed) {
+    CUcontext popped;
+    if (*pushed) driver->cuCtxPopCurrent(&popped);
+}
+
+#define BIND(context) const int pushed __attribute__((cleanup(leave), unused)) = enter(context)
+#define RETURN_int return
+#define RETURN_Pointer return
+#define RETURN_void
+
+#define DEFINE(table, type, name, context, parameters, arguments) \
+    static type table##_##name parameters {                       \
+        BIND(context);                                            \
+        RETURN_##type real_##table.name arguments;                \
+    }
+#define DEFINE_BUFFER(...) DEFINE(buffer, __VA_ARGS__)
+#define DEFINE_BLAS(...) DEFINE(blas, __VA_ARGS__)
+#define DEFINE_COMM(...) DEFINE(comm, __VA_ARGS__)
+#define SKIP(name)
+
+BUFFER_OPS(DEFINE_BUFFER, SKIP)
+BLAS_OPS(DEFINE_BLAS, SKIP)
+COMM_OPS(DEFINE_COMM, SKIP)
+
+/* A copy to pageable memory that waits inside the driver stalls every other stream's thread. */
+static int wait_then_read(void *to, Buffer *from, size_t offset, size_t size) {
+    if (from->context->flags & WAIT_BEFORE_READS)
+        driver->cuStreamSynchronize(from->context->stream);
+    return buffer_read(to, from, offset, size);
+}
+
+#define INSTALL_BUFFER(type, name, ...) bound_buffer.name = buffer_##name;
+#define INSTALL_BLAS(type, name, ...) bound_blas.name = blas_##name;
+#define INSTALL_COMM(type, name, ...) bound_comm.name = comm_##name;
+
+/* All shared contexts get the same tables: transfers go through the host when they differ. */
+static void build_tables(const GaContext *context) {
+    if (!bound_buffer.alloc) {
+        bound_buffer = real_buffer = *(const BufferOps *)context->buffer_ops;
+        BUFFER_OPS(INSTALL_BUFFER, SKIP)
+        bound_buffer.read = wait_then_read;
+    }
+    if (context->blas_ops && !bound_blas.setup) {
+        bound_blas = real_blas = *(const BlasOps *)context->blas_ops;
+#define INSTALL_IF_PRESENT(type, name, ...) if (real_blas.name) INSTALL_BLAS(type, name, )
+        BLAS_OPS(INSTALL_IF_PRESENT, SKIP)
+    }
+    if (context->comm_ops && !bound_comm.create) {
+        bound_comm = real_comm = *(const CommOps *)context->comm_ops;
+        COMM_OPS(INSTALL_COMM, SKIP)
+    }
+}
+
+void tc_gpuarray_share(const Driver *loaded, GaContext *context) {
+    if (context->buffer_ops == &bound_buffer) return;
+    driver = loaded;
+    build_tables(context);
+    /* Tables first: a call that overlaps this then strands a stack entry rather than failing. */
+    __atomic_store_n(&context->buffer_ops, &bound_buffer, __ATOMIC_SEQ_CST);
+    if (context->blas_ops) context->blas_ops = &bound_blas;
+    if (context->comm_ops) context->comm_ops = &bound_comm;
+    __atomic_store_n(&context->depth, HELD_DEPTH, __ATOMIC_SEQ_CST);
+}
+
+/* Lets the library raise the counter of a decoy, in which no field is 0, so nothing is pushed. */
+static int depth_is_where_expected(const GaContext *context, void (*library_enter)(void *)) {
+    GaContext decoy[2];
+    memset(decoy, 1, sizeof decoy);
+    memcpy(decoy, context, offsetof(GaContext, cuda));
+    unsigned before = decoy->depth;
+    library_enter(decoy);
+    return decoy->depth == before + 1;
+}
+
+const char *tc_gpuarray_check(const GaContext *context, const char *binary_id) {
+    Dl_info table;
+    if (context->buffer_ops == &bound_buffer) return NULL;
+    void *library = dladdr(context->buffer_ops, &table)
+                        ? dlopen(table.dli_fname, RTLD_NOW | RTLD_NOLOAD)
+                        : NULL;
+    void *(*extension)(const char *) = library ? dlsym(library, "gpuarray_get_extension") : NULL;
+    if (!extension) return "its table of operations is not libgpuarray's";
+    CUstream (*get_stream)(const void *) = extension("cuda_get_stream");
+    void (*library_enter)(void *) = extension("cuda_enter");
+    make_buffer = extension("cuda_make_buf");
+    if (!get_stream || !library_enter || !make_buffer) return "it lacks the CUDA extensions";
+    if (strncmp(context->binary_id, binary_id, sizeof context->binary_id))
+        return "its binary id is somewhere else";
+    if (get_stream(context) != context->stream) return "its stream is somewhere else";
+    if (!depth_is_where_expected(context, library_enter)) return "its counter is somewhere else";
+    return NULL;
+}
+
+int tc_gpuarray_has_leaked(const GaContext *context) {
+    return context->buffer_ops != &bound_buffer && context->depth != 0;
+}
+
+void tc_gpuarray_wait_before_reads(GaContext *context) { context->flags |= WAIT_BEFORE_READS; }
+
+void *tc_gpuarray_wrap_memory(GaContext *context, CUdeviceptr address, size_t size) {
+    BIND(context);
+    return make_buffer(context, address, size);
+}
+
+void tc_gpuarray_release(void *buffer) { buffer_release(buffer); }

@@ -1,0 +1,69 @@
+/* Opens the CUDA driver lazily, and tracks what a fork has done to it. */
+#ifndef THREADCTX_LOADER_H
+#define THREADCTX_LOADER_H
+
+#include "cuda_types.h"
+
+/* X(field, exported symbol, parameters) */
+#define TC_REQUIRED_CALLS(X)                                                                  \
+    X(cuInit, "cuInit", (unsigned))                                                           \
+    X(cuDriverGetVersion, "cuDriverGetVersion", (int *))                                      \
+    X(cuGetErrorName, "cuGetErrorName", (CUresult, const char **))                            \
+    X(cuGetErrorString, "cuGetErrorString", (CUresult, const char **))                        \
+    X(cuDeviceGetCount, "cuDeviceGetCount", (int *))                                          \
+    X(cuDeviceGetName, "cuDeviceGetName", (char *, int, CUdevice))                            \
+    X(cuDeviceGetUuid, "cuDeviceGetUuid", (char *, CUdevice))                                 \
+    X(cuDeviceGetPCIBusId, "cuDeviceGetPCIBusId", (char *, int, CUdevice))                    \
+    X(cuDeviceTotalMem, "cuDeviceTotalMem_v2", (size_t *, CUdevice))                          \
+    X(cuDevicePrimaryCtxRetain, "cuDevicePrimaryCtxRetain", (CUcontext *, CUdevice))          \
+    X(cuDevicePrimaryCtxGetState, "cuDevicePrimaryCtxGetState", (CUdevice, unsigned *, int *)) \
+    X(cuCtxGetCurrent, "cuCtxGetCurrent", (CUcontext *))                                      \
+    X(cuCtxSetCurrent, "cuCtxSetCurrent", (CUcontext))                                        \
+    X(cuCtxPushCurrent, "cuCtxPushCurrent_v2", (CUcontext))                                   \
+    X(cuCtxPopCurrent, "cuCtxPopCurrent_v2", (CUcontext *))                                   \
+    X(cuCtxGetDevice, "cuCtxGetDevice", (CUdevice *))                                         \
+    X(cuCtxGetApiVersion, "cuCtxGetApiVersion", (CUcontext, unsigned *))                      \
+    X(cuCtxSynchronize, "cuCtxSynchronize", (void))                                           \
+    X(cuStreamCreate, "cuStreamCreate", (CUstream *, unsigned))                               \
+    X(cuStreamQuery, "cuStreamQuery", (CUstream))                                             \
+    X(cuStreamSynchronize, "cuStreamSynchronize", (CUstream))                                 \
+    X(cuStreamWaitEvent, "cuStreamWaitEvent", (CUstream, CUevent, unsigned))                  \
+    X(cuEventCreate, "cuEventCreate", (CUevent *, unsigned))                                  \
+    X(cuEventRecord, "cuEventRecord", (CUevent, CUstream))                                    \
+    X(cuEventDestroy, "cuEventDestroy_v2", (CUevent))
+
+/* NULL on drivers older than 11.0, 11.4 and 12.0. */
+#define TC_OPTIONAL_CALLS(X)                                                               \
+    X(cuDevicePrimaryCtxSetFlags, "cuDevicePrimaryCtxSetFlags_v2", (CUdevice, unsigned))   \
+    X(cuDeviceGetUuid_v2, "cuDeviceGetUuid_v2", (char *, CUdevice))                        \
+    X(cuCtxGetId, "cuCtxGetId", (CUcontext, unsigned long long *))
+
+typedef struct {
+#define TC_FIELD(field, symbol, parameters) CUresult(*field) parameters;
+    TC_REQUIRED_CALLS(TC_FIELD)
+    TC_OPTIONAL_CALLS(TC_FIELD)
+#undef TC_FIELD
+    _Atomic int loaded;
+    _Atomic int ready;       /* our cuInit succeeded in this very process */
+    _Atomic int forked_late; /* known to be a child of a process that had initialised CUDA */
+    unsigned generation;     /* counts forks */
+    int simulated;
+} Driver;
+
+Driver *tc_driver(void);
+
+/* Opens the driver. Returns NULL, or why it could not. */
+const char *tc_load(void);
+
+/* Whether something has opened the driver already; if so, the table is usable. */
+int tc_attach(void);
+
+CUresult tc_initialize(void);
+
+/* Whether CUDA was initialised before a fork that led to this process. Initialises nothing. */
+int tc_forked_late(void);
+
+/* Whether reading at this address would not fault. */
+int tc_is_mapped(uintptr_t address);
+
+#endif

@@ -1,0 +1,55 @@
+/* A stand-in for the CUDA driver: real bookkeeping and host memory, but no kernels.
+ * tests/testing/test_driver_behaviour.py holds it to the real driver's behaviour. */
+#ifndef THREADCTX_SIMULATOR_H
+#define THREADCTX_SIMULATOR_H
+
+#include "../native/cuda_types.h"
+
+#define EXPORT __attribute__((visibility("default")))
+#define MOST_GPUS 8
+#define GPU_MEMORY ((size_t)16 << 30)
+#define CONTEXT_MAGIC 0x74637478u
+
+/* Never freed, so that a stale handle can be recognised. */
+struct CUctx_st {
+    unsigned magic;
+    CUdevice device;
+    int primary;
+    unsigned users, flags;
+    _Atomic unsigned long long serial; /* 0 once destroyed */
+};
+
+struct CUstream_st { CUcontext context; };
+
+#define TRY(call)                    \
+    do {                             \
+        CUresult failure = (call);   \
+        if (failure) return failure; \
+    } while (0)
+
+/* Every entry point starts with one of these. */
+#define INJECTABLE TRY(injected(__func__))
+#define NEEDS_INIT \
+    INJECTABLE;    \
+    if (!is_initialized()) return CUDA_ERROR_NOT_INITIALIZED
+#define NEEDS_DEVICE(device) \
+    NEEDS_INIT;              \
+    if ((device) < 0 || (device) >= device_count()) return CUDA_ERROR_INVALID_DEVICE
+#define NEEDS_STREAM(stream, context) \
+    NEEDS_INIT;                       \
+    CUcontext context;                \
+    TRY(context_of_stream(stream, &context))
+#define NEEDS_CONTEXT(context) NEEDS_STREAM(NULL, context)
+
+void lock(void);
+void unlock(void);
+CUresult injected(const char *call);
+int is_initialized(void);
+int device_count(void);
+
+/* The default streams belong to the current context; others carry their own. */
+CUresult context_of_stream(CUstream stream, CUcontext *context);
+
+void free_memory_of(CUcontext context); /* with the lock held */
+
+#endif

@@ -1,0 +1,36 @@
+cimport cython
+
+from threadctx._cuda cimport CUcontext
+from threadctx._target cimport Target
+
+cdef enum Kind:
+    BLOCK      # a `with` block, which its Binding must find again
+    CALL       # lasts for one call, whose caller holds the entry
+    LASTING    # bind_thread()
+    IDLE       # keeps a pool's worker bound between tasks
+    ABANDONED  # left out of order; goes when those above it have
+
+cdef enum Fault:
+    UNBALANCED = 1
+    LEFT_OPEN = 2
+    BOUND_INSIDE = 4
+
+@cython.final
+@cython.no_gc
+cdef class Entry:
+    cdef Entry below
+    cdef Kind kind
+    cdef bint is_open
+    cdef object binding
+    cdef Target target
+    cdef CUcontext previous
+    cdef unsigned generation
+    cdef void *task
+    cdef tuple steps
+    cdef list saved
+
+cdef Entry top_entry()
+cdef void *current_task() noexcept
+cdef Entry open_entry(object binding, Target target, Kind kind)
+cdef int close_through(Entry entry) except -1
+cdef int clear_stack() except -1

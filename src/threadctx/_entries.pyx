@@ -1,0 +1,252 @@
+"""Each thread's record of the scopes that it is in, and the pushes and pops behind them."""
+
+cimport cython
+from cpython.ref cimport PyObject
+from libc.stdint cimport uintptr_t
+
+from threadctx._cuda cimport CUDA_SUCCESS, api, check, peek
+from threadctx._repair cimport rebuild_stack
+from threadctx._steps cimport Step, thread_is_tidy
+
+import atexit
+import os
+from _thread import get_ident
+
+cdef extern from *:
+    """
+    static __thread PyObject *tc_this_thread;
+    #define tc_task_context() ((void *)PyThreadState_Get()->context)
+    """
+    PyObject *tc_this_thread  # borrowed from the interpreter's state for the thread
+    void *tc_task_context()
+    PyObject *PyThreadState_GetDict()
+
+cdef dict statuses = {}  # thread identifier -> Status
+cdef object before_repair = None
+
+
+def watch_repairs(callback):
+    """`callback(emptying)` runs before stray entries are taken off a thread's stack."""
+    global before_repair
+    before_repair = callback
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(16)
+cdef class Entry:
+    pass
+
+
+@cython.final
+cdef class Status:
+    """The part of a thread's state that other threads may read."""
+    cdef int device
+
+
+@cython.final
+@cython.no_gc
+cdef class ThreadState:
+    cdef Entry top
+    cdef Status status
+    cdef object ident
+
+    def __dealloc__(self):
+        global tc_this_thread
+        if statuses.get(self.ident) is self.status:
+            del statuses[self.ident]
+        # At exit and after a fork, Python drops other threads' states from this thread.
+        if tc_this_thread == <PyObject *>self:
+            try:
+                close_all()
+            finally:
+                tc_this_thread = NULL
+                thread_is_tidy(False)
+        while self.top is not None:  # not by recursion: there may be thousands
+            self.top = self.top.below
+
+
+cdef inline ThreadState thread_state():
+    global tc_this_thread
+    if tc_this_thread != NULL:
+        return <ThreadState>tc_this_thread
+    cdef ThreadState state = ThreadState.__new__(ThreadState)
+    state.ident, state.status = get_ident(), Status.__new__(Status)
+    state.status.device = -1
+    (<dict>PyThreadState_GetDict())["threadctx"] = state
+    statuses[state.ident] = state.status
+    tc_this_thread = <PyObject *>state
+    return state
+
+
+cdef Entry top_entry():
+    return (<ThreadState>tc_this_thread).top if tc_this_thread != NULL else None
+
+
+cdef void *current_task() noexcept:
+    """Differs between asyncio tasks and greenlets, which interleave on one thread."""
+    return tc_task_context()
+
+
+cdef inline void set_top(ThreadState state, Entry entry) noexcept:
+    state.top = entry
+    while entry is not None and entry.target.index < 0:
+        entry = entry.below
+    state.status.device = entry.target.index if entry is not None else -1
+
+
+cdef Entry open_entry(object binding, Target target, Kind kind):
+    cdef ThreadState state = thread_state()
+    cdef Entry entry = Entry.__new__(Entry)
+    target = target.activate()
+    entry.binding, entry.target, entry.kind = binding, target, kind
+    entry.task, entry.generation = current_task(), api.generation
+    if target.context != NULL:
+        entry.steps = target.steps()
+        check(api.cuCtxGetCurrent(&entry.previous), "cuCtxGetCurrent")
+        check(api.cuCtxPushCurrent(target.context), "cuCtxPushCurrent")
+    entry.below, entry.is_open = state.top, True
+    set_top(state, entry)
+    if entry.steps:
+        try:
+            enter_libraries(entry)
+        except BaseException:
+            try:
+                close_through(entry)
+            except Exception:
+                pass  # the first error wins
+            raise
+    return entry
+
+
+cdef int enter_libraries(Entry entry) except -1:
+    cdef CUcontext context = entry.target.context
+    entry.saved = []
+    for step in entry.steps:
+        entry.saved.append((<Step>step).enter(context, entry.previous))
+    if not entry.target.primary:  # cudaSetDevice in a step will have evicted it
+        check(api.cuCtxSetCurrent(context), "cuCtxSetCurrent")
+    return 0
+
+
+cdef int close_top(ThreadState state) except -1:
+    """Returns UNBALANCED or 0. The stack is restored even if a library's step raises."""
+    cdef Entry entry = state.top
+    cdef int faults = 0
+    cdef CUcontext popped = NULL, current = NULL
+    set_top(state, entry.below)
+    entry.is_open = False
+    if entry.target.context == NULL or entry.generation != api.generation:
+        entry.below = None
+        return 0
+    error = None
+    while entry.saved:
+        saved = entry.saved.pop()
+        try:
+            if (<Step>entry.steps[len(entry.saved)]).leave(saved):
+                faults = UNBALANCED
+        except BaseException as raised:
+            error = raised if error is None else error
+    if api.cuCtxPopCurrent(&popped) != CUDA_SUCCESS:
+        popped = NULL
+    if popped == NULL or api.cuCtxGetCurrent(&current) != CUDA_SUCCESS or current != entry.previous:
+        faults |= repair(popped, entry.target.context, contexts_below(entry))
+    entry.below = None
+    if error is not None:
+        raise error
+    return faults
+
+
+cdef list contexts_below(Entry entry):
+    """What was current when each open scope began, back to the last time that nothing was."""
+    expected = []
+    while entry is not None:
+        if entry.target.context != NULL:
+            if entry.previous == NULL:
+                break
+            expected.append(<uintptr_t>entry.previous)
+        entry = entry.below
+    expected.reverse()
+    return expected
+
+
+cdef int repair(CUcontext popped, CUcontext slot, list expected) except -1:
+    cdef bint at_fault
+    try:
+        before_repair(not expected)
+    finally:
+        at_fault = rebuild_stack(popped, slot, expected)
+    return UNBALANCED if at_fault else 0
+
+
+cdef int close_through(Entry entry) except -1:
+    """Close `entry`, which is this thread's, and any above it. Returns the Faults it mended."""
+    cdef ThreadState state = <ThreadState>tc_this_thread
+    cdef int faults = 0
+    error = None
+    while entry.is_open or state.top is not None and state.top.kind == ABANDONED:
+        if state.top is not entry:
+            if state.top.kind == LASTING:
+                faults |= BOUND_INSIDE
+            elif state.top.kind == BLOCK or state.top.kind == CALL:
+                faults |= LEFT_OPEN
+        try:
+            faults |= close_top(state)
+        except BaseException as raised:
+            error = raised if error is None else error
+    if error is not None:
+        raise error
+    return faults
+
+
+cdef int close_all() except -1:
+    cdef Entry bottom = top_entry()
+    if bottom is None:
+        return 0
+    while bottom.below is not None:
+        bottom = bottom.below
+    return close_through(bottom)
+
+
+cdef int clear_stack() except -1:
+    """Leave this thread with no scope and no context."""
+    cdef int faults = close_all()
+    if peek() != NULL:
+        repair(NULL, NULL, [])
+    return faults
+
+
+def unbind_thread():
+    clear_stack()
+
+
+def is_bound():
+    """Whether this thread is in a scope on a GPU."""
+    return tc_this_thread != NULL and (<ThreadState>tc_this_thread).status.device >= 0
+
+
+def bound_threads():
+    """The GPU number of each bound thread, by thread identifier."""
+    devices = {ident: (<Status>status).device for ident, status in statuses.copy().items()}
+    return {ident: device for ident, device in devices.items() if device >= 0}
+
+
+def unbind_at_exit():
+    thread_is_tidy(True)
+    close_all()
+
+
+def unbind_first_at_exit():
+    """Run before the exit handlers registered so far: pycuda.autoinit's expects its own stack."""
+    atexit.unregister(unbind_at_exit)
+    atexit.register(unbind_at_exit)
+
+
+def forget_other_threads():
+    # Free-threaded builds may keep the states of threads that did not survive the fork.
+    for ident in [ident for ident in statuses if ident != get_ident()]:
+        del statuses[ident]
+
+
+unbind_first_at_exit()
+os.register_at_fork(after_in_child=forget_other_threads)

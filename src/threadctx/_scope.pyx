@@ -1,0 +1,279 @@
+"""Bindings, and every way to enter and leave one."""
+
+cimport cython
+from cpython.exc cimport PyErr_WarnEx
+from libc.stdint cimport uintptr_t
+
+from threadctx._cuda cimport CUcontext, ensure_ready, peek
+from threadctx._entries cimport (
+    ABANDONED, BLOCK, BOUND_INSIDE, CALL, IDLE, LASTING, LEFT_OPEN, UNBALANCED, Entry,
+    clear_stack, close_through, current_task, open_entry, top_entry,
+)
+from threadctx._target cimport Target, imported_libraries, target_of
+
+from threadctx import _errors
+
+cdef object parse_target, decorate, preferred_target, task_failed
+cdef dict parsed = {}  # exact str or int -> Target
+cdef enum:
+    MOST_PARSED = 1024
+
+
+def connect(*, parse, decorator, prefer, on_task_error):
+    """Receive the parts that are written in Python, which import this module."""
+    global parse_target, decorate, preferred_target, task_failed
+    parse_target, decorate, preferred_target, task_failed = parse, decorator, prefer, on_task_error
+
+
+@cython.final
+@cython.freelist(16)
+cdef class Binding:
+    """A GPU context to run code in: a context manager and a decorator.
+
+    Get one from `gpu_context()` or `capture()`. It is immutable and re-entrant, and threads may
+    share it. Entering it initialises CUDA; making it and decorating with it do not.
+    """
+
+    cdef readonly Target _target
+    cdef bint left_elsewhere
+    cdef object __weakref__
+
+    def __init__(self):
+        raise TypeError("Get a Binding from gpu_context(target) or capture().")
+
+    @property
+    def device(self):
+        """The GPU's number, or None if this binds nothing. Initialises nothing."""
+        index = self._target.peek().index
+        return index if index >= 0 else None
+
+    @property
+    def handle(self):
+        """The CUDA context as an integer, or None if this binds nothing. Initialises CUDA."""
+        return self._target.handle
+
+    def __enter__(self):
+        open_entry(self, self._target, BLOCK)
+        return self
+
+    def __exit__(self, kind, error, traceback):
+        cdef Entry top = top_entry()
+        if (top is not None and top.binding is self and top.kind == BLOCK
+                and top.task == current_task()):
+            leave(top, kind is not None)
+        else:
+            leave_from_below(self, top, kind is not None)
+
+    def __call__(self, function):
+        return decorate(self, function)
+
+    def __reduce__(self):
+        if self._target.spelling is None:
+            raise TypeError(
+                f"{self!r} cannot be pickled: a context belongs to one process. "
+                "Pass the GPU's name, such as 'cuda0', instead."
+            )
+        import threadctx
+        return threadctx.gpu_context, (self._target.spelling,)
+
+    def __copy__(self):
+        return self
+
+    def __deepcopy__(self, memo):
+        return self
+
+    def __repr__(self):
+        cdef Target target = self._target
+        if target.spelling is not None:
+            return f"<Binding {target.spelling}>"
+        if target.index < 0:
+            return "<Binding of nothing>"
+        return f"<Binding cuda{target.index}, context {<uintptr_t>target.context:#x}>"
+
+
+cdef inline Binding bind(Target target):
+    # Always a new object: it is how a `with` block finds its own entry again.
+    cdef Binding binding = Binding.__new__(Binding)
+    binding._target = target
+    return binding
+
+
+cdef int warn(str message, bint body_raised) except -1:
+    try:
+        PyErr_WarnEx(_errors.StackRepairedWarning, message.encode(), 1)
+    except _errors.StackRepairedWarning:
+        if not body_raised:
+            raise
+    return 0
+
+
+cdef int report(int faults, bint body_raised) except -1:
+    if faults & UNBALANCED:
+        warn(_errors.UNBALANCED, body_raised)
+    if faults & LEFT_OPEN:
+        warn(_errors.LEFT_OPEN, body_raised)
+    if faults & BOUND_INSIDE:
+        warn(_errors.BOUND_INSIDE, body_raised)
+    return 0
+
+
+cdef inline int leave(Entry entry, bint body_raised) except -1:
+    cdef int faults
+    try:
+        faults = close_through(entry)
+    except Exception:
+        if body_raised:
+            return 0  # the first error wins
+        raise
+    return report(faults, body_raised) if faults else 0
+
+
+cdef Entry find_block(Binding binding, Entry entry):
+    """The innermost entry of `binding`, preferring those that the running task made."""
+    cdef Entry innermost = None
+    while entry is not None:
+        if entry.binding is binding and entry.kind == BLOCK:
+            if entry.task == current_task():
+                return entry
+            if innermost is None:
+                innermost = entry
+        entry = entry.below
+    return innermost
+
+
+cdef int leave_from_below(Binding binding, Entry above, bint body_raised) except -1:
+    cdef Entry entry = find_block(binding, above)
+    if entry is None:
+        binding.left_elsewhere = True  # so that it cannot block its own thread's outer scopes
+        message = _errors.NOT_ENTERED_HERE
+    else:
+        while above is not entry and not (
+            above.kind == CALL
+            or above.kind == BLOCK and not (<Binding>above.binding).left_elsewhere
+        ):
+            above = above.below
+        if above is entry:
+            return leave(entry, body_raised)
+        entry.kind = ABANDONED  # the scopes above it keep their GPUs
+        message = _errors.OUT_OF_ORDER
+    if body_raised:
+        return warn(message, True)
+    raise _errors.ScopeError(message)
+
+
+cpdef Binding gpu_context(target):
+    """A Binding for a GPU: `with gpu_context("cuda0"): ...`. Initialises nothing.
+
+    `target` is a name or number, a UUID, a PCI bus id, a Theano context name, "cpu", or a
+    device or context object of threadctx, pygpu, PyCUDA, PyTorch, CuPy or cuda.core.
+    """
+    if type(target) is not str and type(target) is not int:
+        return <Binding>target if type(target) is Binding else bind(parse_target(target))
+    known = parsed.get(target)
+    if known is None:
+        known = parse_target(target)
+        if len(parsed) < MOST_PARSED:
+            parsed[target] = known
+    return bind(<Target>known)
+
+
+def current_binding():
+    """A Binding for what this thread uses now, or None."""
+    cdef CUcontext context = peek()
+    cdef Entry top = top_entry()
+    if imported_libraries():
+        preferred = preferred_target(<uintptr_t>context or None)
+        if preferred is not None:
+            return bind(preferred)
+    if top is not None and top.target.context == context:
+        return bind(top.target)
+    if context == NULL:
+        return None
+    ensure_ready()
+    return bind(target_of(context))
+
+
+def bind_for_good(Binding binding):
+    cdef Entry top = top_entry()
+    binding._target.activate()
+    # Replace the last one, so that binding for each request does not grow the stack.
+    if top is None or top.kind != LASTING or top.target.context != peek():
+        open_entry(binding, binding._target, LASTING)
+    elif binding._target.activate().context != NULL or top.target.context == NULL:
+        close_through(top)
+        try:
+            open_entry(binding, binding._target, LASTING)
+        except BaseException:
+            open_entry(top.binding, top.target, LASTING)
+            raise
+
+
+def call_bound(Binding binding, function, tuple args, dict kwargs):
+    cdef Entry entry = open_entry(binding, binding._target, CALL)
+    try:
+        result = function(*args, **kwargs)
+    except BaseException:
+        leave(entry, True)
+        raise
+    leave(entry, False)
+    return result
+
+
+def resume_bound(Binding binding, list held, resume, value):
+    """Run a coroutine or generator to its next pause with `resume(value)`.
+
+    `held` carries the `with` blocks that the body is inside across its pauses.
+    """
+    cdef Entry entry = open_entry(binding, binding._target, CALL)
+    cdef Entry inner
+    cdef bint failed = False
+    try:
+        for block in held:
+            open_entry(block, (<Binding>block)._target, BLOCK)
+        return resume(value)
+    except BaseException as error:
+        failed = not isinstance(error, (StopIteration, StopAsyncIteration))
+        raise
+    finally:
+        held.clear()
+        inner = top_entry()
+        while entry.is_open and inner is not entry:
+            if inner.kind == BLOCK:
+                held.insert(0, inner.binding)
+                inner.kind = ABANDONED
+            inner = inner.below
+        leave(entry, failed)
+
+
+def run_task(Binding binding, function, tuple args, dict kwargs):
+    """Run a pool's task in `binding`, or with no context, whatever the last task left behind."""
+    cdef Entry entry = top_entry()
+    if entry is not None and entry.kind == IDLE:
+        close_through(entry)
+    if binding is None:
+        return run_unbound(function, args, kwargs)
+    entry = open_entry(binding, binding._target, CALL)
+    cdef bint failed = False
+    try:
+        return function(*args, **kwargs)
+    except BaseException as error:
+        failed = True
+        task_failed(error)
+        raise
+    finally:
+        leave(entry, failed)
+        # The pool drops the task's arguments and runs callbacks later; they may need the context.
+        try:
+            open_entry(binding, binding._target, IDLE)
+        except Exception:
+            pass  # the task destroyed it
+
+
+cdef object run_unbound(function, tuple args, dict kwargs):
+    cdef bint failed = True
+    try:
+        result = function(*args, **kwargs)
+        failed = False
+        return result
+    finally:
+        report(clear_stack() & ~UNBALANCED, failed)

@@ -1,0 +1,21 @@
+cimport cython
+
+from threadctx._cuda cimport CUcontext
+
+@cython.final
+cdef class Target:
+    cdef CUcontext context
+    cdef unsigned long long serial
+    cdef readonly int index
+    cdef readonly bint primary
+    cdef readonly object owner
+    cdef readonly object spelling
+    cdef object locate
+    cdef Target located
+    cdef dict plans
+
+    cdef Target activate(self)
+    cdef tuple steps(self)
+
+cdef unsigned imported_libraries() except? 0xffffffff
+cdef Target target_of(CUcontext context)

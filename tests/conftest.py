@@ -1,0 +1,102 @@
+"""Where each test runs, and what it needs.
+
+any_gpu          a new process on one simulated GPU, or with --real-gpu on the real one
+real_gpu         a new process on a real GPU; skipped without --real-gpu
+simulated_gpus   from the product's own plugin
+theano, keras…   skipped when that library is missing, which --no-skips makes a failure
+"""
+
+import importlib.util
+import os
+from pathlib import Path
+
+import pytest
+
+pytest_plugins = ["pytester"]
+
+LIBRARIES = {
+    "theano": "theano",
+    "keras": "keras",
+    "pycuda": "pycuda",
+    "celery": "celery",
+    "gunicorn": "gunicorn",
+    "cuda_core": "cuda.core",
+}
+NO_GPU = "needs a real GPU (--real-gpu)"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--real-gpu", action="store_true", help="use the machine's GPU")
+    parser.addoption("--no-skips", action="store_true", help="only real-GPU tests may skip")
+    parser.addoption("--long", action="store_true", help="the long form of the stress tests")
+
+
+def pytest_configure(config):
+    for name in ["any_gpu", "real_gpu", *LIBRARIES]:
+        config.addinivalue_line("markers", f"{name}: see tests/conftest.py")
+    # Parallel workers would queue for the lock on a shared compile folder.
+    cache = Path(os.environ.get("THREADCTX_TEST_CACHE", config.rootpath / ".envs" / "cache"))
+    folder = cache / os.environ.get("PYTEST_XDIST_WORKER", "gw0")
+    os.environ["THEANO_FLAGS"] = (
+        f"floatX=float32,blas.ldflags=,dnn.enabled=False,base_compiledir={folder}"
+    )
+    os.environ.update(THEANORC=os.devnull, KERAS_BACKEND="theano")
+
+
+def installed(module):
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:
+        return False
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    real = config.getoption("--real-gpu")
+    missing = [marker for marker, module in LIBRARIES.items() if not installed(module)]
+    for item in items:
+        markers = {marker.name for marker in item.iter_markers()}
+        for marker in markers.intersection(missing):
+            item.add_marker(pytest.mark.skip(f"{LIBRARIES[marker]} is not installed"))
+        if "real_gpu" in markers:
+            item.add_marker(pytest.mark.fresh_process if real else pytest.mark.skip(NO_GPU))
+        if "any_gpu" in markers:
+            item.add_marker(pytest.mark.fresh_process if real else pytest.mark.simulated_gpus(1))
+        if "real_gpu" in markers or markers.intersection(LIBRARIES):
+            # Other projects' deprecations are not our failures; our own warnings still are.
+            item.add_marker(pytest.mark.filterwarnings(*THIRD_PARTY_NOISE), append=False)
+
+
+THIRD_PARTY_NOISE = [
+    "ignore::DeprecationWarning",
+    "ignore::FutureWarning",
+    "ignore::ImportWarning",
+    "ignore::ResourceWarning",
+    "ignore::SyntaxWarning",
+    "ignore::UserWarning:theano",
+    "ignore::UserWarning:keras",
+    "ignore::UserWarning:numba",
+    "ignore:numpy.* size changed:RuntimeWarning",
+]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    skipped = report.skipped and not hasattr(report, "wasxfail")
+    if skipped and item.config.getoption("--no-skips") and not item.get_closest_marker("real_gpu"):
+        report.outcome = "failed"
+        report.longrepr = f"--no-skips: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture
+def real(request):
+    """Whether an any_gpu test is on the real driver."""
+    return request.config.getoption("--real-gpu")
+
+
+@pytest.fixture
+def scale(request):
+    """How many times its usual load a stress test takes."""
+    return 10 if request.config.getoption("--long") else 1

@@ -1,0 +1,189 @@
+import asyncio
+import functools
+import gc
+import inspect
+
+import pytest
+from support import cuda, on_thread
+
+from threadctx import DeviceError, ScopeError, StackRepairedWarning, gpu_context
+from threadctx.driver import get_device
+
+pytestmark = [pytest.mark.simulated_gpus(3), pytest.mark.no_leaked_context]
+
+
+def test_functions_and_methods():
+    class Model:
+        @gpu_context(1)
+        def method(self, binding, *, function=2):
+            """Its text."""
+            return get_device(), binding, function
+
+        @gpu_context(2)
+        @staticmethod
+        def static():
+            return get_device()
+
+    assert on_thread(lambda: Model().method(binding=5, function=6)) == (1, 5, 6)
+    assert (Model().static(), Model.method.__doc__) == (2, "Its text.")
+    assert list(inspect.signature(Model.method).parameters) == ["self", "binding", "function"]
+    with pytest.raises(TypeError, match="with binding"):
+        gpu_context(0)(3)
+
+
+def test_interleaved_tasks_each_see_their_own_gpu():
+    async def watch():
+        seen = set()
+        for _ in range(20):
+            seen.add(get_device())
+            await asyncio.sleep(0)
+        return seen
+
+    class Handler:
+        async def __call__(self):
+            return await watch()
+
+    async def main():
+        bodies = [watch, functools.partial(watch), Handler(), lambda: watch()]
+        bound = [gpu_context(n % 3)(body)() for n, body in enumerate(bodies)]
+        return await asyncio.gather(*bound, watch())
+
+    assert inspect.iscoroutinefunction(gpu_context(0)(watch))
+    assert asyncio.run(main()) == [{0}, {1}, {2}, {0}, {None}]
+
+
+def test_a_cancelled_task_cleans_up_bound():
+    seen = []
+
+    @gpu_context(1)
+    async def wait():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            seen.append(get_device())
+
+    async def main():
+        task = asyncio.ensure_future(wait())
+        await asyncio.sleep(0)
+        task.cancel()
+        await task
+
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(main())
+    assert seen == [1]
+
+
+def test_a_with_block_inside_a_decorated_coroutine_pauses_with_it():
+    @gpu_context(0)
+    async def work(device):
+        with gpu_context(device):
+            await asyncio.sleep(0)
+            inside = get_device()
+        await asyncio.sleep(0)
+        return inside, get_device()
+
+    async def main():
+        return await asyncio.gather(work(1), work(2))
+
+    assert asyncio.run(main()) == [(1, 0), (2, 0)]
+
+
+@pytest.mark.parametrize("same_binding", [False, True])
+def test_a_plain_with_across_await(same_binding):
+    first = gpu_context(1)
+    second = first if same_binding else gpu_context(2)
+
+    async def hold(binding, pauses):
+        with binding:
+            for _ in range(pauses):
+                await asyncio.sleep(0)
+            return get_device()
+
+    async def main():
+        return await asyncio.gather(hold(first, 1), hold(second, 2), return_exceptions=True)
+
+    error, device = asyncio.run(main())
+    assert isinstance(error, ScopeError)
+    assert "@gpu_context" in str(error)
+    assert (device, cuda.stack()) == (second.device, [])
+    assert gpu_context(0)(get_device)() == 0
+
+
+def test_leaving_out_of_order_does_not_hide_an_exception():
+    def hold(device):
+        with gpu_context(device):
+            yield
+
+    first, second = hold(1), hold(2)
+    next(first), next(second)
+    with pytest.warns(StackRepairedWarning, match="decorator"), pytest.raises(ZeroDivisionError):
+        first.throw(ZeroDivisionError())
+    second.close()
+
+
+def test_generators():
+    seen = []
+
+    @gpu_context(1)
+    def echo():
+        try:
+            received = yield get_device()
+            try:
+                yield received, get_device()
+            except KeyError:
+                yield "caught", get_device()
+            return "done"
+        finally:
+            seen.append(get_device())
+
+    assert inspect.isgeneratorfunction(echo)
+    generator = echo()
+    assert (next(generator), get_device()) == (1, None)
+    assert on_thread(generator.send, "x") == ("x", 1)
+    assert generator.throw(KeyError()) == ("caught", 1)
+    with pytest.raises(StopIteration, match="done"):
+        next(generator)
+    unfinished = echo()
+    next(unfinished)
+    unfinished.close()
+    assert seen == [1, 1]
+
+
+def test_async_generators():
+    closed_on = []
+
+    @gpu_context(2)
+    async def stream():
+        try:
+            with gpu_context(1):
+                received = yield get_device()
+                await asyncio.sleep(0)
+                yield received, get_device()
+            try:
+                yield get_device()
+            except KeyError:
+                yield "caught"
+        finally:
+            await asyncio.sleep(0)
+            closed_on.append(get_device())
+
+    async def main():
+        items = stream()
+        assert (await items.asend(None), get_device()) == (1, None)
+        assert await items.asend("x") == ("x", 1)
+        assert await items.asend(None) == 2
+        assert await items.athrow(KeyError()) == "caught"
+        assert [item async for item in items] == []
+        left_for_the_loop = stream()
+        await left_for_the_loop.asend(None)
+        return left_for_the_loop
+
+    assert inspect.isasyncgenfunction(stream)
+    asyncio.run(main())
+    assert closed_on == [2, 2]
+
+
+def test_a_coroutine_whose_gpu_cannot_be_had():
+    with pytest.raises(DeviceError):
+        asyncio.run(gpu_context(7)(asyncio.sleep)(0))
+    gc.collect()  # "never awaited" would fail the test

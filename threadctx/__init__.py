@@ -1,0 +1,79 @@
+"""The right CUDA context in every thread and child process."""
+
+from __future__ import annotations
+
+from threadctx import driver
+from threadctx._binding import bind_thread, capture, make_initializer
+from threadctx._errors import (
+    DeviceError,
+    DriverError,
+    ForkError,
+    NoContextError,
+    NoDriverError,
+    ScopeError,
+    StackRepairedWarning,
+    ThreadCtxError,
+)
+from threadctx._scope import Binding, gpu_context
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Binding",
+    "Device",
+    "DeviceError",
+    "DriverError",
+    "ForkError",
+    "GpuProcessPoolExecutor",
+    "GpuThreadPoolExecutor",
+    "NoContextError",
+    "NoDriverError",
+    "ScopeError",
+    "StackRepairedWarning",
+    "ThreadCtxError",
+    "bind_thread",
+    "capture",
+    "child_env",
+    "cuda_initialized",
+    "current_stream",
+    "devices",
+    "driver",
+    "gpu_context",
+    "inherit_in_threads",
+    "make_initializer",
+    "report",
+]
+
+TYPE_CHECKING = False  # importing `typing` would take longer than importing this package
+if TYPE_CHECKING:
+    from threadctx._children import child_env, cuda_initialized
+    from threadctx._devices import Device, devices
+    from threadctx._doctor.survey import report
+    from threadctx._inherit import inherit_in_threads
+    from threadctx._process_pool import GpuProcessPoolExecutor
+    from threadctx._streams import current_stream
+    from threadctx._thread_pool import GpuThreadPoolExecutor
+else:
+    # These need slow parts of the standard library, so they load on first use.
+    _LAZY = {
+        "Device": "_devices",
+        "GpuProcessPoolExecutor": "_process_pool",
+        "GpuThreadPoolExecutor": "_thread_pool",
+        "child_env": "_children",
+        "cuda_initialized": "_children",
+        "current_stream": "_streams",
+        "devices": "_devices",
+        "inherit_in_threads": "_inherit",
+        "report": "_doctor.survey",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'threadctx' has no attribute {name!r}")
+        value = globals()[name] = getattr(
+            __import__(f"threadctx.{_LAZY[name]}", fromlist=[name]), name
+        )
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted(__all__)

@@ -1,0 +1,124 @@
+"""The errors, and the messages that the compiled core gives them."""
+
+from __future__ import annotations
+
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+
+class ThreadCtxError(Exception):
+    """The base of every threadctx error."""
+
+
+class NoDriverError(ThreadCtxError):
+    """The NVIDIA driver cannot be loaded."""
+
+
+class DeviceError(ThreadCtxError, ValueError):
+    """A target names no visible GPU."""
+
+
+class NoContextError(ThreadCtxError):
+    """The thread has no CUDA context."""
+
+
+class ForkError(ThreadCtxError):
+    """The process was forked after CUDA had been initialised."""
+
+
+class ScopeError(ThreadCtxError):
+    """A scope was left out of order, or on another thread."""
+
+
+class DriverError(ThreadCtxError):
+    """The driver call `.call` failed with the number `.code`, which CUDA calls `.name`."""
+
+    def __init__(self, message: str, code: int, name: str, call: str) -> None:
+        super().__init__(message)
+        self.code, self.name, self.call = code, name, call
+
+    def __reduce__(self) -> tuple[type, tuple[str, int, str, str], dict[str, object]]:
+        return type(self), (str(self), self.code, self.name, self.call), vars(self)
+
+
+class StackRepairedWarning(RuntimeWarning):
+    """Code in a scope left the thread's contexts unbalanced, and leaving put them right."""
+
+
+for _class in (ThreadCtxError, *ThreadCtxError.__subclasses__(), StackRepairedWarning):
+    _class.__module__ = "threadctx"
+
+UNBALANCED = (
+    "Code inside a GPU scope pushed or popped a CUDA context without undoing it, and threadctx "
+    "has restored the thread's context. Balance each push with a pop, or use gpu_context() there."
+)
+LEFT_OPEN = (
+    "A GPU scope was still open when the scope around it ended, and threadctx has closed both. "
+    "If a generator or coroutine holds it across a pause, decorate that with @gpu_context(...)."
+)
+BOUND_INSIDE = (
+    "bind_thread() was called inside a GPU scope or a pool's task, so its binding has ended with "
+    "that. Call it outside any scope, or give the pool devices=[...]."
+)
+OUT_OF_ORDER = (
+    "A GPU scope was left while a later one on this thread was still open, which happens when a "
+    "`with` block is held across `await` or `yield`. Use the decorator instead: with "
+    "@gpu_context(...) on the coroutine or generator, it is bound only while it runs."
+)
+NOT_ENTERED_HERE = (
+    "A GPU scope was left on a thread that is not inside it. Leave it on the thread that entered "
+    "it. For a generator or coroutine that moves between threads, use the decorator "
+    "@gpu_context(...)."
+)
+
+_REMEDIES = {
+    2: "Free memory on this GPU or choose another; a context alone takes hundreds of MB.",
+    46: "The GPU is in exclusive mode and in use, or prohibited. Choose another GPU.",
+    709: "Its owner destroyed it. Keep it alive while threads use it, or bind to the GPU by name.",
+    803: "The driver's library and kernel module do not match. Reboot or reinstall the driver.",
+}
+
+
+def driver_error(code: int, name: str, text: str, call: str) -> DriverError:
+    remedy = _REMEDIES.get(code, "Run `threadctx doctor` to check the driver and the GPUs.")
+    return DriverError(f"{call} failed with {name} ({code}): {text}. {remedy}", code, name, call)
+
+
+def no_driver_error(reason: str) -> NoDriverError:
+    return NoDriverError(
+        f"The NVIDIA driver cannot be loaded ({reason}). Install it, or start the container with "
+        "its GPUs. With no GPU, use the target 'cpu', or test with "
+        "`threadctx simulate --gpus 2 -- COMMAND`."
+    )
+
+
+def device_error(problem: str, visible: Sequence[Sequence[object]]) -> DeviceError:
+    """`visible` holds an (index, name, UUID, ...) for each GPU."""
+    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    limit = "" if setting is None else f" (CUDA_VISIBLE_DEVICES={setting!r})"
+    if not visible:
+        return DeviceError(
+            f"{problem}. No GPU is visible{limit}: run `threadctx doctor` to see why, or use the "
+            "target 'cpu'."
+        )
+    listing = ", ".join(f"cuda{index} ({name}, {uuid})" for index, name, uuid, *_ in visible)
+    return DeviceError(f"{problem}. Choose one of the visible GPUs{limit}: {listing}.")
+
+
+def fork_error() -> ForkError:
+    return ForkError(
+        "This process was forked after its parent had initialised CUDA, so it can never use a "
+        "GPU. Keep CUDA out of the parent until it has forked (`threadctx doctor --import MODULE` "
+        "finds the import that starts it), or start a new interpreter: GpuProcessPoolExecutor, "
+        "the 'spawn' start method, or a subprocess with env=child_env(...)."
+    )
+
+
+def no_context_error(action: str) -> NoContextError:
+    return NoContextError(
+        f"This thread has no CUDA context to {action}. Enter gpu_context('cuda0') first, or name "
+        "the GPU."
+    )

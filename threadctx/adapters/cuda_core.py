@@ -1,0 +1,38 @@
+"""cuda.core has a Device object for each thread, which refuses to work until set_current()."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from typing import TYPE_CHECKING, Any
+
+from threadctx._steps import Notify, Step
+from threadctx.adapters._base import Adapter
+
+if TYPE_CHECKING:
+    from threadctx._target import Target
+
+
+class CudaCoreAdapter(Adapter):
+    def _device_class(self) -> Any:
+        # Before version 0.5 everything was in cuda.core.experimental.
+        home = sys.modules.get("cuda.core.experimental")
+        return getattr(self.library, "Device", None) or getattr(home, "Device", None)
+
+    def as_target(self, thing: Any) -> int | None:
+        return int(thing.device_id) if isinstance(thing, self._device_class() or ()) else None
+
+    def step(self, target: Target) -> Step | None:
+        if not target.primary:
+            return None  # set_current() would create the primary context, and work in that
+        this_thread = threading.local()
+
+        def set_current_once() -> None:
+            if not this_thread.__dict__ and (device_class := self._device_class()):
+                device_class(target.index).set_current()
+                this_thread.done = True
+
+        return Notify(set_current_once)
+
+
+ADAPTER = CudaCoreAdapter

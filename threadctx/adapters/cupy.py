@@ -1,0 +1,65 @@
+"""CuPy follows the driver's context. It needs help only with streams."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from threadctx._errors import ThreadCtxError
+from threadctx.adapters._base import Adapter
+
+if TYPE_CHECKING:
+    from threadctx._streams import Stream, StreamTask
+
+
+class CupyAdapter(Adapter):
+    def as_target(self, thing: Any) -> int | None:
+        return int(thing.id) if isinstance(thing, self.library.cuda.Device) else None
+
+    def streams_on(self, device: int) -> dict[int, object]:
+        stream = self.library.cuda.get_current_stream(device)
+        return {stream.ptr: stream}
+
+    @contextmanager
+    def use_stream(self, stream: Stream, task: StreamTask) -> Iterator[None]:
+        cuda = self.library.cuda
+        allocate = cuda.get_allocator()
+
+        def allocate_leased(size: int) -> Any:
+            pointer = allocate(size)
+            if not pointer.ptr:
+                return pointer
+            lease = _Lease(pointer, stream, task)
+            memory = cuda.UnownedMemory(pointer.ptr, pointer.mem.size, lease, pointer.device_id)
+            return cuda.MemoryPointer(memory, 0)
+
+        if hasattr(cuda.Stream, "from_external"):
+            scope = cuda.Stream.from_external(stream)
+        else:
+            scope = cuda.ExternalStream(stream.handle, stream.device)
+        with scope, cuda.using_allocator(allocate_leased):
+            yield
+
+
+class _Lease:
+    """Holds a block from CuPy's pool, which gives freed blocks straight back to their stream.
+
+    If the block has left its task, that stream must first wait for whoever was using it.
+    """
+
+    __slots__ = ("_pointer", "_stream", "_task", "_thread")
+
+    def __init__(self, pointer: Any, stream: Stream, task: StreamTask) -> None:
+        self._pointer, self._stream, self._task = pointer, stream, task
+        self._thread = threading.get_ident()
+
+    def __del__(self, this_thread: Any = threading.get_ident) -> None:
+        if self._task.running and this_thread() == self._thread:
+            return
+        with suppress(ThreadCtxError):  # the context has gone, and its memory with it
+            self._task.wait_for_readers(self._stream)
+
+
+ADAPTER = CupyAdapter

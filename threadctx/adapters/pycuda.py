@@ -1,0 +1,104 @@
+"""PyCUDA reads only its own context stack, and keys its caches on the wrapper, not the context."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+import traceback
+from functools import partial
+from typing import Any
+
+from threadctx import _cuda
+from threadctx._steps import MirroredStack, Step
+from threadctx._target import Target, for_context
+from threadctx.adapters._base import Adapter
+
+
+class PycudaAdapter(Adapter):
+    def __init__(self, library: Any) -> None:
+        super().__init__(library)
+        self._context_class = library.Context
+        # Each context's lasting wrapper, in a list that the steps share.
+        self._lasting: dict[Target, list[Any]] = {}
+        self._last_seen: Target | None = None
+
+    def as_target(self, thing: Any) -> Target | None:
+        if not isinstance(thing, self._context_class):
+            return None
+        target = self._last_seen
+        # A pool captures the same wrapper for task after task.
+        if target is None or hash(target.owner) != hash(thing):
+            target = self._last_seen = for_context(thing.handle, thing)
+            self._lasting.setdefault(for_context(thing.handle), [thing])
+        return target
+
+    def note_caller(self) -> None:
+        self.preferred_target(_cuda.current_context())
+
+    def preferred_target(self, handle: int | None) -> Target | None:
+        wrapper = self._context_class.get_current()
+        return self.as_target(wrapper) if wrapper and wrapper.handle == handle else None
+
+    def step(self, target: Target) -> Step | None:
+        if isinstance(target.owner, self._context_class):
+            return MirroredStack(self._context_class, [target.owner], any_wrapper=False)
+        handle = target.handle
+        assert handle is not None
+        context = for_context(handle)
+        self.note_caller()
+        automatic = getattr(sys.modules.get("pycuda.autoprimaryctx"), "context", None)
+        if automatic is not None and automatic.handle == handle:
+            self.as_target(automatic)
+        if context not in self._lasting:
+            wrapper = self._wrap(context)
+            if wrapper is None:
+                return None
+            self._lasting.setdefault(context, [wrapper])
+        chosen = self._lasting[context]
+        may_be_detached = context.primary and not hasattr(chosen[0], "_threadctx_owned")
+        renew = partial(self._renew, context) if may_be_detached else None
+        return MirroredStack(self._context_class, chosen, any_wrapper=True, renew=renew)
+
+    def _renew(self, context: Target) -> Any:
+        wrapper = self._lasting[context][0] = self._wrap(context)
+        return wrapper
+
+    def _wrap(self, context: Target) -> Any:
+        if context.primary:
+            wrapper = self.library.Device(context.index).retain_primary_context()
+        else:
+            wrapper = self._attach(context)
+        if wrapper is not None:
+            wrapper._threadctx_owned = True
+            # Its destructor would push and release the context, which may be gone by then.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(wrapper))
+        return wrapper
+
+    def _attach(self, context: Target) -> Any:
+        """Wrap a private context that another library made. Green contexts cannot be."""
+        _cuda.push_context(context.handle or 0)
+        try:
+            wrapper = self._context_class.attach()
+        except self.library.Error:
+            _cuda.pop_context()
+            return None
+        self._context_class.pop()
+        if self._context_class.get_current() is not None:
+            _cuda.pop_context()  # PyCUDA has pushed its previous context in place of ours
+        return wrapper
+
+    def before_repair(self, emptying: bool) -> None:
+        if emptying:  # a thread that ends with entries on PyCUDA's stack aborts the process
+            MirroredStack(self._context_class, [], any_wrapper=False).clear()
+
+    def task_failed(self, error: BaseException) -> None:
+        """Free the failed task's buffers now: PyCUDA leaks those freed outside their context."""
+        seen = set()
+        cause: BaseException | None = error
+        while cause is not None and id(cause) not in seen:
+            seen.add(id(cause))
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__cause__ or cause.__context__
+
+
+ADAPTER = PycudaAdapter

@@ -1,0 +1,141 @@
+"""Theano's context names, and binding its functions for the ops that bypass libgpuarray."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from threadctx._errors import ThreadCtxError
+from threadctx._scope import Binding, call_bound, gpu_context
+from threadctx._target import Target
+from threadctx._theano_flags import parse_contexts
+
+# Their ops call cuDNN, MAGMA, cuSOLVER, warp-ctc or cuFFT in whatever context is current.
+_DIRECT_MODULES = {f"theano.gpuarray.{name}" for name in ("ctc", "dnn", "fft", "linalg")}
+_UNKNOWN = object()
+
+_functions_are_bound = False
+_checked_devices: set[int] = set()
+
+
+def contexts() -> dict[Any, Any]:
+    """Theano's contexts by name; None names the default. Imports nothing."""
+    return getattr(sys.modules.get("theano.gpuarray.type"), "_context_reg", {})
+
+
+def context_named(name: str) -> Any:
+    named = dict(contexts())
+    if named:  # Theano forgets to register a device's second name
+        theano = sys.modules["theano"]
+        started = sys.modules["theano.gpuarray"].init_dev.devmap
+        for alias, device in parse_contexts(theano.config.contexts).items():
+            named.setdefault(alias, started.get(device))
+    alike = [context for key, context in named.items() if str(key).lower() == name.lower() and key]
+    return named.get(name) or (alike[0] if len(alike) == 1 else None)
+
+
+def entry_check(target: Target) -> Callable[[], None]:
+    """What to do on entering `target`: warn, once, if Theano's work will not follow."""
+    device = target.index
+
+    def check() -> None:
+        if device in _checked_devices or not (named := contexts()):
+            return
+        bind_functions()
+        on_gpus = {gpu_context(context).device for context in list(named.values())} - {None}
+        _checked_devices.add(device)
+        if on_gpus and device not in on_gpus:
+            warnings.warn(
+                f"Theano has no context on cuda{device}, and a binding does not move its work. "
+                "To compute there, call threadctx.integrations.theano.use(contexts="
+                f"{{'dev{device}': 'cuda{device}'}}) and place variables with "
+                f"target='dev{device}'.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    return check
+
+
+def bind_functions() -> None:
+    """From now on, calling a Theano function binds the thread to the graph's GPU."""
+    global _functions_are_bound
+    if _functions_are_bound:
+        return
+    function_class = getattr(sys.modules.get("theano.compile.function_module"), "Function", None)
+    if function_class is None:
+        return
+    _functions_are_bound = True
+    call = function_class.__call__
+
+    @functools.wraps(call)
+    def bound_call(*args: Any, **kwargs: Any) -> Any:
+        binding = getattr(args[0], "_threadctx_binding", _UNKNOWN)
+        if binding is _UNKNOWN:
+            binding = args[0]._threadctx_binding = binding_for(args[0])
+        if binding is None:
+            return call(*args, **kwargs)
+        return call_bound(binding, call, args, kwargs)  # type: ignore[arg-type]
+
+    function_class.__call__ = bound_call
+
+
+def inner_functions(op: Any) -> dict[str, Any]:
+    """The compiled functions that an op, such as scan, keeps in its attributes."""
+    function_class = sys.modules["theano.compile.function_module"].Function
+    attributes = getattr(op, "__dict__", {})
+    return {name: value for name, value in attributes.items() if isinstance(value, function_class)}
+
+
+def all_nodes(function: Any) -> Iterator[Any]:
+    for node in function.maker.fgraph.toposort():
+        yield node
+        for inner in inner_functions(node.op).values():
+            yield from all_nodes(inner)
+
+
+def is_on_gpu(variable: Any) -> bool:
+    return getattr(variable.type, "context_name", "cpu") != "cpu"
+
+
+def cuda_contexts_of(variables: Any) -> list[Any]:
+    named = contexts()
+    names = [variable.type.context_name for variable in variables if is_on_gpu(variable)]
+    return list(dict.fromkeys(named[name] for name in names if named[name].kind == b"cuda"))
+
+
+def calls_cuda_directly(op: Any) -> bool:
+    if any(base.__module__ in _DIRECT_MODULES for base in type(op).__mro__):
+        return True
+    if type(op).__module__.startswith("theano."):
+        return False
+    try:
+        source = inspect.getsource(type(op))
+    except (OSError, TypeError):
+        source = ""
+    return "cuda_enter" in source + "".join(getattr(op, "func_codes", ()))
+
+
+def binding_for(function: Any) -> Binding | None:
+    """The context that a function needs current, or None if it has no CUDA work."""
+    nodes = list(all_nodes(function))
+
+    def by_device(chosen: list[Any]) -> dict[int | None, Binding]:
+        found = cuda_contexts_of(v for node in chosen for v in node.inputs + node.outputs)
+        return {gpu_context(context).device: gpu_context(context) for context in found}
+
+    bindings = by_device(nodes)
+    if len(bindings) > 1:
+        direct = [node for node in nodes if calls_cuda_directly(node.op)]
+        bindings = by_device(direct) or bindings
+        if len(by_device(direct)) > 1:
+            ops = ", ".join(sorted({type(node.op).__name__ for node in direct}))
+            raise ThreadCtxError(
+                f"This Theano function has ops that call CUDA directly ({ops}) on more than one "
+                "GPU, and a thread can be bound to only one. Compile one function for each GPU."
+            )
+    return next(iter(bindings.values()), None)

@@ -1,0 +1,96 @@
+"""PyTorch keeps a deferred device index for each thread, which overrides the driver's context."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from types import FunctionType, MethodType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+from threadctx import _cuda
+from threadctx._steps import Exchange, Step
+from threadctx._target import Target, for_device
+from threadctx.adapters._base import Adapter
+
+if TYPE_CHECKING:
+    from threadctx._streams import Stream, StreamTask
+
+_NOT_DATA = (type, ModuleType, FunctionType, MethodType, str, bytes, int, float)
+_MOST_NESTING = 8
+
+
+class TorchAdapter(Adapter):
+    def as_target(self, thing: Any) -> int | str | None:
+        torch = self.library
+        if isinstance(thing, torch.cuda.device):
+            index = thing.idx
+        elif not isinstance(thing, torch.device):
+            return None
+        elif thing.type == "cuda":
+            index = thing.index
+        else:
+            return "cpu" if thing.type == "cpu" else None
+        if index is not None and index >= 0:
+            return int(index)
+        if torch.cuda.is_initialized():
+            return int(torch.cuda.current_device())
+        return _cuda.get_device() or 0
+
+    def step(self, target: Target) -> Step:
+        cuda = self.library.cuda
+        if hasattr(cuda, "_maybe_exchange_device"):  # the two calls behind torch.cuda.device
+            swap, restore = cuda._exchange_device, cuda._maybe_exchange_device
+        else:
+            swap, restore = self._enter_device, self._leave_device
+        return Exchange(cuda.is_initialized, swap, restore, target.index)
+
+    def _enter_device(self, index: int) -> Any:
+        scope = self.library.cuda.device(index)
+        scope.__enter__()
+        return scope
+
+    def _leave_device(self, scope: Any) -> None:
+        scope.__exit__(None, None, None)
+
+    def streams_on(self, device: int) -> dict[int, object]:
+        if not self.library.cuda.is_initialized():
+            return {}
+        stream = self.library.cuda.current_stream(device)
+        return {stream.cuda_stream: stream}
+
+    def use_stream(self, stream: Stream, task: StreamTask) -> AbstractContextManager[object]:
+        cuda = self.library.cuda
+        if not (cuda.is_initialized() or cuda.is_available()):
+            return nullcontext()
+        return cuda.stream(cuda.ExternalStream(stream.handle, stream.device))  # type: ignore[no-any-return]
+
+    def hand_over(self, result: object, task: StreamTask) -> None:
+        """Otherwise a freed result goes back to the worker while its reader's work is queued."""
+        cuda = self.library.cuda
+        if not cuda.is_initialized():
+            return
+        for tensor in self._tensors_in(result):
+            device = tensor.device.index
+            tensor.record_stream(cuda.default_stream(device))
+            for stream in task.submitter_streams(for_device(device)).values():
+                if isinstance(stream, cuda.Stream):
+                    tensor.record_stream(stream)
+
+    def _tensors_in(self, result: object) -> Iterator[Any]:
+        seen: set[int] = set()
+        level = [result]
+        for _ in range(_MOST_NESTING):
+            holders = []
+            for thing in level:
+                if id(thing) in seen or isinstance(thing, _NOT_DATA):
+                    continue
+                seen.add(id(thing))
+                if not isinstance(thing, self.library.Tensor):
+                    holders.append(thing)
+                elif thing.is_cuda and thing.layout == self.library.strided:
+                    yield thing
+            level = gc.get_referents(*holders)
+
+
+ADAPTER = TorchAdapter

@@ -1,0 +1,24 @@
+"""The CUDA driver's context primitives, with integer handles.
+
+They act on the driver alone: no other library is told, and nothing is restored.
+"""
+
+from threadctx._cuda import (
+    current_context,
+    get_device,
+    pop_context,
+    primary_context,
+    push_context,
+    set_device,
+    synchronize,
+)
+
+__all__ = [
+    "current_context",
+    "get_device",
+    "pop_context",
+    "primary_context",
+    "push_context",
+    "set_device",
+    "synchronize",
+]

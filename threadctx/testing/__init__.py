@@ -1,0 +1,5 @@
+"""The simulated driver, for testing several GPUs on a machine with none."""
+
+from threadctx.testing._simulator import inject_error, simulated_env
+
+__all__ = ["inject_error", "simulated_env"]

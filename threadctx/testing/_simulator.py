@@ -1,0 +1,60 @@
+"""Starting processes on the simulated driver, and steering it from inside one."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from threadctx import _cuda
+from threadctx._errors import ThreadCtxError
+
+MOST_GPUS = 8
+_LIBRARIES = os.path.join(os.path.dirname(os.path.abspath(__file__)), "lib")
+
+
+def simulated_env(gpus: int = 1, env: Mapping[str, str] | None = None) -> dict[str, str]:
+    """A copy of `env`, or of os.environ, in which a new process finds `gpus` simulated GPUs."""
+    if isinstance(gpus, bool) or not isinstance(gpus, int) or not 0 <= gpus <= MOST_GPUS:
+        raise ValueError(f"The simulator has 0 to {MOST_GPUS} GPUs, not {gpus!r}.")
+    if not set(_LIBRARIES).isdisjoint(":;"):
+        raise ThreadCtxError(
+            f"LD_LIBRARY_PATH cannot hold {_LIBRARIES!r}. Install threadctx in a folder whose "
+            "path has no colon or semicolon."
+        )
+    result = dict(os.environ if env is None else env)
+    others = [path for path in result.get("LD_LIBRARY_PATH", "").split(":") if path]
+    result["LD_LIBRARY_PATH"] = ":".join(dict.fromkeys([_LIBRARIES, *others]))
+    result["THREADCTX_SIMULATED_GPUS"] = str(gpus)
+    return result
+
+
+class InjectedError:
+    """`.raised` is how many calls failed; it is known once the block has ended."""
+
+    raised = 0
+
+
+@contextmanager
+def inject_error(
+    call: str, code: int, *, after: int = 0, times: int = 1
+) -> Iterator[InjectedError]:
+    """In this block the driver function `call` fails `times` times, after `after` successes."""
+    if not _cuda.describe_driver()[1]:
+        raise ThreadCtxError(
+            "Errors can be injected only on the simulator. Run this under `threadctx simulate`."
+        )
+    simulator = ctypes.CDLL("libcuda.so.1")
+    if not any(hasattr(simulator, name) for name in (call, f"{call}_v2")):
+        raise ValueError(f"The simulator has no call {call!r}. Give a name such as 'cuMemAlloc'.")
+    if code <= 0 or after < 0 or times < 1:
+        raise ValueError("`code` and `times` must be 1 or more, and `after` 0 or more.")
+    ticket = simulator.threadctx_sim_inject(call.encode(), code, after, times)
+    if ticket < 0:
+        raise ThreadCtxError("Too many errors are being injected at once. Nest fewer blocks.")
+    injected = InjectedError()
+    try:
+        yield injected
+    finally:
+        injected.raised = times - simulator.threadctx_sim_withdraw(ticket)

@@ -1,0 +1,66 @@
+"""The pytest plugin. It does nothing to a test that has none of its markers."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator
+
+import pytest
+
+from threadctx.testing import _checks, _isolation
+from threadctx.testing._simulator import simulated_env
+
+_MARKERS = {
+    "simulated_gpus(n)": "run the test in a new process that has n simulated GPUs",
+    "fresh_process": "run the test in a new process, in which CUDA has not been initialised",
+    "no_leaked_context": "fail if the test leaves its thread's CUDA context stack changed",
+    "only_gpus(*targets)": "fail if the test creates a context on any other GPU",
+    "no_cuda_init": "fail if the test initialises CUDA",
+}
+# What the last two look for happens once in a process, so an earlier test could hide it.
+_NEED_OWN_PROCESS = ("simulated_gpus", "fresh_process", "only_gpus", "no_cuda_init")
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
+    _isolation.configure_if_child(config)
+    return (yield)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for marker, meaning in _MARKERS.items():
+        config.addinivalue_line("markers", f"{marker}: {meaning}")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
+    if _isolation.is_child(item.config) or not any(map(item.get_closest_marker, _NEED_OWN_PROCESS)):
+        return None
+    if item.get_closest_marker("skip"):
+        return None
+    _isolation.run_in_child(item, nextitem, lambda: _environment(item))
+    return True
+
+
+def _environment(item: pytest.Item) -> dict[str, str]:
+    env = dict(os.environ)
+    simulated = item.get_closest_marker("simulated_gpus")
+    if simulated is None:
+        return env
+    env.pop("CUDA_VISIBLE_DEVICES", None)  # it describes the machine's own GPUs
+    return simulated_env(next(iter((*simulated.args, *simulated.kwargs.values())), 1), env)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    checks = [
+        start(marker)
+        for name, start in _checks.BY_MARKER.items()
+        if (marker := item.get_closest_marker(name))
+    ]
+    try:
+        yield
+    finally:  # the checks also tidy up, but the test's own failure comes first
+        problems = [problem for finish in checks if (problem := finish())]
+    if problems:
+        pytest.fail("\n".join(problems), pytrace=False)
