@@ -1,0 +1,74 @@
+"""A thread pool whose tasks run bound."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import count
+from typing import Any, TypeVar
+
+from threadctx import _entries
+from threadctx._scope import Binding, current_binding, run_task
+from threadctx._streams import StreamTask
+from threadctx._targets import parse_many
+
+_Result = TypeVar("_Result")
+
+_worker = threading.local()
+_submit = ThreadPoolExecutor.submit
+
+
+class GpuThreadPoolExecutor(ThreadPoolExecutor):
+    """A ThreadPoolExecutor that binds each task. Making one initialises nothing.
+
+    Workers are dealt `devices`, a list or "all", in turn. With no `devices`, each task gets
+    the context that its submitter had, or none.
+
+    With `private_streams`, each worker has its own stream (see `current_stream()`). A task sees
+    the GPU work queued before its submission, and its own is finished when its future resolves.
+    """
+
+    def __init__(
+        self,
+        max_workers: int | None = None,
+        thread_name_prefix: str = "",
+        initializer: Callable[..., object] | None = None,
+        initargs: tuple[Any, ...] = (),
+        *,
+        devices: object = None,
+        private_streams: bool = False,
+    ) -> None:
+        if initializer is not None and not callable(initializer):
+            raise TypeError("initializer must be a callable")
+        self._bindings = [] if devices is None else parse_many(devices)
+        self._private_streams = private_streams
+        creator = current_binding() if initializer and not self._bindings else None
+        # Not a method: a worker that held the pool would keep it from being collected.
+        setup = (self._bindings or [creator], count(), initializer, tuple(initargs))
+        super().__init__(max_workers, thread_name_prefix, _start_worker, setup)
+
+    def submit(self, fn: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> Future[_Result]:
+        if self._private_streams:
+            fn, args, kwargs = StreamTask(self._bindings).run, (fn, args, kwargs), {}
+        if self._bindings:
+            return _submit(self, _run_on_own_device, fn, args, kwargs)
+        return _submit(self, run_task, current_binding(), fn, args, kwargs)
+
+
+def _start_worker(
+    bindings: list[Binding | None],
+    turns: count[int],
+    initializer: Callable[..., object] | None,
+    initargs: tuple[Any, ...],
+) -> None:
+    _entries.unbind_thread()  # inherit_in_threads() may have bound it
+    _worker.binding = bindings[next(turns) % len(bindings)]
+    if initializer is not None:
+        run_task(_worker.binding, initializer, initargs, {})
+
+
+def _run_on_own_device(
+    fn: Callable[..., _Result], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> _Result:
+    return run_task(_worker.binding, fn, args, kwargs)
