@@ -1,0 +1,1 @@
+"""What users import for a framework. Importing this package imports none of them."""

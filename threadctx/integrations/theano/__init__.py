@@ -1,0 +1,10 @@
+"""Starting Theano's GPU late, and calling its functions from many threads.
+
+Importing this module does not import Theano.
+"""
+
+from threadctx.integrations.theano._lock import compile_lock
+from threadctx.integrations.theano._pool import FunctionPool
+from threadctx.integrations.theano._startup import use
+
+__all__ = ["FunctionPool", "compile_lock", "use"]

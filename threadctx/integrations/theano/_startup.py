@@ -1,0 +1,117 @@
+"""Starts Theano's GPU back end after the fact, and raises where Theano would only log."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from threadctx import _cuda
+from threadctx._errors import DeviceError, ThreadCtxError
+from threadctx._scope import gpu_context
+from threadctx._theano_flags import GUARD_VARIABLE, parse_contexts
+from threadctx.adapters import theano as adapter
+from threadctx.adapters._gpuarray_sharing import share_all
+from threadctx.integrations.theano._lock import compile_lock
+from threadctx.integrations.theano._named_contexts import mend_optimizer
+
+
+def use(device: object = None, *, contexts: Mapping[str, object] | str | None = None) -> None:
+    """Make `device` Theano's default GPU, and give names to others. Initialises CUDA.
+
+    With no arguments it starts what Theano's flags ask for, or else this thread's GPU, or else
+    GPU 0. Any thread may call it, any number of times. Variables made earlier stay on the CPU.
+    """
+    if isinstance(contexts, str):
+        if "->" not in contexts:
+            raise DeviceError(f"{contexts!r} names no contexts. Give {{'dev0': 'cuda0'}}.")
+        contexts = parse_contexts(contexts)
+    with compile_lock:
+        if not getattr(sys.modules.get("theano.gpuarray"), "theano_gpu_is_already_active", False):
+            os.environ.pop(GUARD_VARIABLE, None)  # inherited: it says nothing of this process
+        import theano
+
+        wanted = _wanted(theano.config, device, contexts or {})
+        if wanted.get(None) == "cpu":
+            _check_not_taken(None, wanted.pop(None))
+        if wanted:
+            _start(wanted)
+
+
+def _wanted(config: Any, device: object, contexts: Mapping[str, object]) -> dict[str | None, str]:
+    """Theano's spelling of the device for each name; None is the default context."""
+    targets: dict[str | None, object] = {}
+    flagged = config.device if config.device != "cpu" else config.init_gpu_device
+    if device is not None or flagged:
+        targets[None] = flagged if device is None else device
+    targets.update(parse_contexts(config.contexts).items())
+    targets.update(contexts.items())
+    if not targets:
+        started = {name: _spelling_of(context) for name, context in adapter.contexts().items()}
+        targets = {**started} or {None: _cuda.get_device() or 0}
+    return {name: _spelling(target) for name, target in targets.items()}
+
+
+def _spelling(target: object) -> str:
+    if isinstance(target, str) and re.fullmatch(r"opencl\d+:\d+", target.strip().lower()):
+        return target.strip().lower()
+    index = gpu_context(target).device
+    return "cpu" if index is None else f"cuda{index}"
+
+
+def _spelling_of(context: Any) -> str:
+    return _spelling(context) if context.kind == b"cuda" else getattr(context, "dev", "opencl")
+
+
+def _check_not_taken(name: str | None, device: str) -> None:
+    context = adapter.contexts().get(name)
+    if context is not None and _spelling_of(context) != device:
+        role = "Theano's default device" if name is None else f"Theano's context {name!r}"
+        raise DeviceError(
+            f"{role} is already {_spelling_of(context)}, and cannot become {device}. Give that GPU "
+            "a new name with use(contexts={...}), or use it from a new process with child_env()."
+        )
+
+
+def _start(wanted: dict[str | None, str]) -> None:
+    import theano.gpuarray as gpuarray
+
+    if gpuarray.pygpu is None:
+        raise ThreadCtxError("Theano cannot import pygpu. Install pygpu 0.7.6 from conda-forge.")
+    if any(device.startswith("cuda") for device in wanted.values()):
+        _cuda.initialize()
+        share_all()  # new contexts are then shared as they are made, and take any gpuarray.sched
+    if not gpuarray.pygpu_activated:  # what an attempt left behind when it failed half-way
+        gpuarray.init_dev.devmap.clear()
+        adapter.contexts().clear()
+    for name, device in wanted.items():
+        if device == "cpu":
+            raise DeviceError(f"The context {name!r} needs a GPU. Leave it out to use the CPU.")
+        _check_not_taken(name, device)
+    for name, device in wanted.items():
+        if name not in adapter.contexts():
+            _register(gpuarray, name, device)
+    mend_optimizer()
+    if gpuarray.gpuarray_shared_constructor not in gpuarray.theano.shared.constructors:
+        gpuarray.use("")  # moves new variables, and computation, to the GPU
+
+
+def _register(gpuarray: Any, name: str | None, device: str) -> None:
+    started = gpuarray.init_dev.devmap
+    for context in started.values():
+        if _spelling_of(context) == device:
+            gpuarray.reg_context(name, context)  # init_dev would only announce the second name
+            return
+    if device.startswith("cuda"):
+        _cuda.primary_is_active(int(device[4:]))  # our error for an unknown GPU lists the others
+    try:
+        gpuarray.init_dev(device, name)
+    except Exception as error:
+        started.pop(device, None)
+        adapter.contexts().pop(name, None)
+        raise ThreadCtxError(
+            f"Theano could not start {device}: {error}. It needs a C++ compiler and, for CUDA, "
+            "libcuda.so, libnvrtc.so and libcublas.so on the library path."
+        ) from error
