@@ -1,0 +1,67 @@
+"""What a parent needs in order to start child processes that can use a GPU."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Optional
+
+from threadctx import _cuda, _theano_flags
+from threadctx._devices import devices, unknown_device
+from threadctx._scope import Binding, gpu_context
+
+Changes = dict[str, Optional[str]]  # environment variables to set, or with None to remove
+
+
+def cuda_initialized() -> bool:
+    """Whether anything has initialised CUDA here, or in a parent before it forked this process.
+
+    If so, a fork from here cannot use a GPU. Initialises nothing.
+    """
+    return _cuda.initialized_here() or _cuda.forked_late()
+
+
+def child_env(target: object, env: Mapping[str, str] | None = None) -> dict[str, str]:
+    """A copy of `env`, or of os.environ, in which a new process sees that GPU alone, as cuda0.
+
+    `target` is read as this process would read it; "cpu" hides every GPU. Initialises nothing.
+    """
+    result = dict(os.environ if env is None else env)
+    for name, value in changes_for(target, result).items():
+        if value is None:
+            result.pop(name, None)
+        else:
+            result[name] = value
+    return result
+
+
+def changes_for(target: object, env: Mapping[str, str]) -> Changes:
+    index = gpu_context(target).device
+    visible = [] if index is None else devices()
+    if index is not None and index >= len(visible):
+        raise unknown_device(f"There is no GPU number {index}")
+    return {
+        "CUDA_VISIBLE_DEVICES": "" if index is None else visible[index].uuid,
+        "THEANO_FLAGS": _theano_flags.for_child(env, on_gpu=index is not None),
+        _theano_flags.GUARD_VARIABLE: None,
+    }
+
+
+def apply(changes: Changes) -> Changes:
+    """Change this process's environment. Returns the changes that undo it."""
+    undo = {name: os.environ.get(name) for name in changes}
+    for name, value in changes.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    return undo
+
+
+def own_binding(changes: Changes) -> Binding:
+    """In a child that was started with `changes`: the GPU that they gave it."""
+    return gpu_context("cuda0" if changes["CUDA_VISIBLE_DEVICES"] else "cpu")
+
+
+def least_used(slot_count: int, taken: list[int]) -> int:
+    return min(range(slot_count), key=taken.count)

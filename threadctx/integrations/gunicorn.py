@@ -1,0 +1,49 @@
+"""GPU workers for gunicorn: `gunicorn -c python:threadctx.integrations.gunicorn app:app`.
+
+In a configuration file of your own, import `pre_fork` and `post_fork`, or call `make_hooks`.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from threadctx import _children
+from threadctx._binding import bind_thread
+from threadctx._errors import ForkError
+from threadctx._inherit import inherit_in_threads
+from threadctx._load_once import load_once
+from threadctx._targets import parse_many
+
+__all__ = ["load_once", "make_hooks", "post_fork", "pre_fork"]
+
+_Hook = Callable[[Any, Any], None]
+
+
+def make_hooks(devices: object = "all") -> tuple[_Hook, _Hook]:
+    """`pre_fork` and `post_fork` hooks that give each worker one of `devices`, as cuda0."""
+
+    def choose_gpu(server: Any, worker: Any) -> None:
+        if _children.cuda_initialized():
+            raise ForkError(
+                "CUDA is initialised in gunicorn's master process, so its workers could not use a "
+                "GPU. Drop --preload, or move that work into a load_once function (`threadctx "
+                "doctor --import MODULE` finds it)."
+            )
+        slots = [_children.changes_for(binding, os.environ) for binding in parse_many(devices)]
+        # On HUP the oldest workers are about to go, so only those that will stay count.
+        newest = sorted(server.WORKERS.values(), key=lambda other: -other.age)
+        staying = [getattr(other, "_threadctx_gpu", None) for other in newest]
+        taken = [slots.index(gpu) for gpu in staying[: server.num_workers - 1] if gpu in slots]
+        worker._threadctx_gpu = slots[_children.least_used(len(slots), taken)]
+
+    def take_gpu(server: Any, worker: Any) -> None:
+        _children.apply(worker._threadctx_gpu)
+        bind_thread(_children.own_binding(worker._threadctx_gpu))
+        inherit_in_threads()
+
+    return choose_gpu, take_gpu
+
+
+pre_fork, post_fork = make_hooks()
