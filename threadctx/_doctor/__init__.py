@@ -1,0 +1,1 @@
+"""`threadctx doctor` and `report()`."""
