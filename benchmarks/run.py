@@ -1,0 +1,44 @@
+"""Runs the benchmarks whose libraries are installed: python run.py [NAME...]"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import importlib.util
+import platform
+
+import threadctx
+
+# Name -> the library that it needs. Sharing comes before the pools, which make more contexts.
+BENCHMARKS = {
+    "start_up": "threadctx",
+    "executor": "threadctx",
+    "scopes": "cupy",
+    "streams": "cupy",
+    "theano_sharing": "theano",
+    "theano_pools": "theano",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=", ".join(BENCHMARKS))
+    names = parser.parse_args().names or list(BENCHMARKS)
+    if unknown := set(names) - set(BENCHMARKS):
+        parser.error(f"no benchmark is called {', '.join(sorted(unknown))}")
+    state = threadctx.report()
+    if not state["devices"]:
+        parser.error("the benchmarks need a GPU")
+    gpu, driver = state["devices"][0]["name"], state["driver_version"]
+    print(f"{gpu}, CUDA {driver}, Python {platform.python_version()}. Medians and quartiles.")
+    for name in sorted(names, key=list(BENCHMARKS).index):
+        if importlib.util.find_spec(BENCHMARKS[name]) is None:
+            print(f"\n{name}: skipped, since {BENCHMARKS[name]} is not installed")
+            continue
+        module = importlib.import_module(name)
+        print(f"\n{name}: {module.__doc__.splitlines()[0]}", flush=True)
+        module.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+"""One enter and leave, beside each library's own.
+
+Everything is loaded in one process. While one of our cases runs, the libraries that it does not
+name are hidden from sys.modules, which is where threadctx looks for them.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.util
+import subprocess
+import sys
+import tempfile
+import timeit
+from collections.abc import Callable
+from pathlib import Path
+
+from measure import interleave, per_second, target
+
+from threadctx import adapters, driver, gpu_context
+
+ENTRIES = 20_000
+
+
+def floor() -> Callable[[], float]:
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(__file__).with_name("floor.c")
+        subprocess.run(
+            ["cc", "-O2", "-shared", "-fPIC", source, "-o", f"{folder}/f.so"], check=True
+        )
+        loop = ctypes.CDLL(f"{folder}/f.so").push_and_pop
+    cuda, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(driver.primary_context(0))
+    arguments = cuda.cuCtxPushCurrent_v2, cuda.cuCtxPopCurrent_v2, context, ENTRIES
+    return lambda: 1e9 / per_second(ENTRIES, lambda: loop(*arguments))
+
+
+def timed(statement: str, visible: str | None = None, **names: object) -> Callable[[], float]:
+    timer = timeit.Timer(statement, globals=names)
+
+    def case() -> float:
+        others = [name for name in adapters.SCOPED_LIBRARIES if visible not in (None, name)]
+        hidden = {name: sys.modules.pop(name) for name in others if name in sys.modules}
+        try:
+            return 1e9 * timer.timeit(ENTRIES) / ENTRIES
+        finally:
+            sys.modules.update(hidden)
+            while driver.current_context():  # some peers leave a context behind
+                driver.pop_context()
+
+    return case
+
+
+def main() -> None:
+    import cupy
+    import numba.cuda
+    import torch
+    from cuda.bindings import driver as bindings
+
+    torch.ones(1, device="cuda")
+    reused, in_place, ours = "with scope: pass", "with make(0): pass", gpu_context("cuda0")
+    cases = {
+        "C push and pop": floor(),
+        "threadctx, reused": timed(reused, "cupy", scope=ours),
+        "threadctx, in place": timed('with make("cuda0"): pass', "cupy", make=gpu_context),
+        "CuPy, reused": timed(reused, scope=cupy.cuda.Device(0)),
+        "CuPy, in place": timed(in_place, make=cupy.cuda.Device),
+        "PyTorch, reused": timed(reused, scope=torch.cuda.device(0)),
+        "PyTorch, in place": timed(in_place, make=torch.cuda.device),
+        "cuda-bindings push and pop": timed(
+            "cu.cuCtxPushCurrent(c); cu.cuCtxPopCurrent()",
+            cu=bindings,
+            c=bindings.CUcontext(ours.handle),
+        ),
+        "Numba": timed(reused, scope=numba.cuda.gpus[0]),
+        "threadctx with PyTorch": timed(reused, "torch", scope=ours),
+        "threadctx with cuda.core": timed(reused, "cuda.core", scope=ours),
+    }
+    sums = {"threadctx with PyTorch": "PyTorch, reused"}
+    if importlib.util.find_spec("pycuda"):
+        import pycuda.driver
+
+        context = pycuda.driver.Device(0).retain_primary_context()
+        cases["PyCUDA push and pop"] = timed("c.push(); c.pop()", c=context)
+        cases["threadctx with PyCUDA"] = timed(reused, "pycuda.driver", scope=ours)
+        cases["threadctx with PyCUDA"]()  # so that it has a wrapper of its own
+        cases["threadctx on a PyCUDA context"] = timed(
+            reused, "pycuda.driver", scope=gpu_context(context)
+        )
+        sums |= dict.fromkeys(list(cases)[-2:], "PyCUDA push and pop")
+    cost = {name: figure.median for name, figure in interleave(cases, "ns", 21).items()}
+    for form in ("reused", "in place"):
+        target(
+            f"{form} / CuPy's", cost[f"threadctx, {form}"] / cost[f"CuPy, {form}"], at_most=1 / 3
+        )
+    for name, peer in sums.items():
+        both = cost[peer] + cost["threadctx, reused"]
+        target(f"{name} / (its own + ours)", cost[name] / both, at_most=1)

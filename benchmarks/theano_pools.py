@@ -1,0 +1,75 @@
+"""Queries over 400 MB of weights that leave most of the GPU idle, and a small network."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import numpy as np
+from measure import Figure, interleave, per_second, target
+from theano_setup import floats, small_network, start
+
+from threadctx.integrations.theano import FunctionPool
+
+COPIES = 8
+QUERIES = 400
+
+
+def query(functions: list[Any], x: np.ndarray) -> float:
+    clear, add, score = functions
+    clear()
+    add(x)
+    add(x)
+    return score()
+
+
+def in_session(pool: FunctionPool, x: np.ndarray) -> float:
+    with pool.session() as functions:
+        return query(functions, x)
+
+
+def compare(bare: Any, shared: Any, private: Any, x: np.ndarray) -> dict[str, Figure]:
+    expected = bare(x)
+
+    def rate(apply: Callable[..., Any], function: Any) -> float:
+        answers: list[Any] = []
+        speed = per_second(QUERIES, lambda: answers.extend(apply(function, [x] * QUERIES)))
+        np.testing.assert_allclose(answers, [expected] * QUERIES, rtol=1e-5)
+        return speed
+
+    with ThreadPoolExecutor(COPIES) as threads:
+        cases = {
+            "bare function": partial(rate, map, bare),
+            "pool, one thread": partial(rate, map, shared),
+            "pool, 8 threads": partial(rate, threads.map, shared),
+            "private streams, 8 threads": partial(rate, threads.map, private),
+        }
+        return interleave(cases, "/s", 7)
+
+
+def main() -> None:
+    theano = start()
+    context, step = theano.gpuarray.get_context(None), theano.tensor.fvector()
+    weights, state = theano.shared(floats(100, 1_000_000)), theano.shared(np.zeros(100, "float32"))
+    functions = [
+        theano.function([], updates={state: state * 0}),
+        theano.function([step], updates={state: state + step}),
+        theano.function([], theano.tensor.dot(state, weights).mean()),
+    ]
+    shared = FunctionPool(functions, COPIES)
+    query(functions, floats(100))
+    free = context.free_gmem
+    private = FunctionPool(functions, COPIES, private_streams=True)
+    ways = partial(query, functions), partial(in_session, shared), partial(in_session, private)
+    rates = {name: figure.median for name, figure in compare(*ways, floats(100)).items()}
+    target("MB for each copy", (free - context.free_gmem) / COPIES / 1e6, at_most=100)
+    bare = rates.pop("bare function")
+    for name, rate in rates.items():
+        target(f"{name} / bare", rate / bare, at_least=3 if "private" in name else 0.9)
+
+    print("  The small network:")
+    network = small_network()
+    pools = [FunctionPool(network, COPIES, private_streams=mode) for mode in (False, True)]
+    compare(network, *pools, floats(8, 64))

@@ -1,0 +1,89 @@
+# Sourced by the scripts that need Python environments. They live in .envs/ and are reused.
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+envs=$root/.envs
+conda=$(command -v micromamba || command -v mamba || command -v conda || true)
+export PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
+
+test_tools=(pytest pytest-xdist pytest-timeout hypothesis)
+# The reference BLAS is a tenth the size of OpenBLAS, and its speed does not matter here.
+gpuarray_packages=(pygpu=0.7.6 numpy=1.23 'libblas=*=*netlib' 'setuptools<60' six pip)
+# Keras 2.3, the last to run on Theano, needs Python 3.9. Celery 5.7, which can spawn, needs 3.10.
+keras_packages=(python=3.9 "${gpuarray_packages[@]}" 'scipy<1.11' pyyaml)
+celery_packages=(python=3.10 "${gpuarray_packages[@]}")
+
+say() { printf '\n== %s\n' "$*" >&2; }
+
+# pip_in PREFIX ARGUMENTS...
+pip_in() { "$1/bin/python" -m pip install --quiet "${@:2}"; }
+
+# conda_create PREFIX PACKAGES...
+conda_create() {
+    local log
+    log=$("$conda" create --yes --prefix "$1" --override-channels -c conda-forge "${@:2}" 2>&1) ||
+        { echo "$log" >&2; return 1; }
+}
+
+add_theano() { pip_in "$1" --no-deps --no-build-isolation theano==1.0.5; }
+add_keras() { pip_in "$1" --no-deps keras==2.3.1 keras-applications keras-preprocessing; }
+
+create_demo() { "${PYTHON:-python3}" -m venv "$1"; }
+
+create_core() {
+    create_demo "$1"
+    pip_in "$1" "${test_tools[@]}" numpy
+    # cuda.core needs Python 3.10.
+    pip_in "$1" 'cuda-core; python_version >= "3.10"' 'cuda-bindings; python_version >= "3.10"'
+}
+
+create_tools() {
+    create_demo "$1"
+    pip_in "$1" ruff mypy pytest build auditwheel patchelf matplotlib
+}
+
+create_theano() {
+    conda_create "$1" "${keras_packages[@]}" pocl ocl-icd clblast
+    add_theano "$1"
+    add_keras "$1"
+    pip_in "$1" "${test_tools[@]}" 'celery==5.4.*'
+    pip_in "$1" --no-deps --target "$1/keras-2.2" keras==2.2.4
+}
+
+create_workers() {
+    conda_create "$1" python=3.12 pip pycuda redis-server
+    pip_in "$1" "${test_tools[@]}" 'celery[redis]>=5.7' gunicorn
+}
+
+create_newest() {
+    conda_create "$1" 'python=3.13=*_cp313' pip
+    pip_in "$1" "${test_tools[@]}" numpy
+}
+
+create_nogil() {
+    conda_create "$1" python=3.13 python-freethreading pip
+    pip_in "$1" "${test_tools[@]}" numpy
+}
+
+# ensure NAME: creates .envs/NAME unless this version of this file already has.
+ensure() {
+    local prefix=$envs/$1 recipe
+    recipe=$(cksum < "$root/build_tools/environments.sh")
+    [ "$(cat "$prefix/.recipe" 2>/dev/null)" != "$recipe" ] || return 0
+    say "Setting up .envs/$1"
+    rm -rf "$prefix"
+    "create_$1" "$prefix"
+    echo "$recipe" > "$prefix/.recipe"
+}
+
+# ensure_with_project NAME: also builds threadctx in place for it, if the sources have changed.
+ensure_with_project() {
+    local prefix=$envs/$1 sources
+    ensure "$1"
+    sources=$(cd "$root" && find src CMakeLists.txt setup.py pyproject.toml -type f -exec cksum {} + | sort | cksum)
+    if [ "$(cat "$prefix/.sources" 2>/dev/null)" = "$sources" ] &&
+        "$prefix/bin/python" -c 'import threadctx' 2>/dev/null; then
+        return 0
+    fi
+    say "Building threadctx for .envs/$1"
+    pip_in "$prefix" --editable "$root"
+    echo "$sources" > "$prefix/.sources"
+}
