@@ -110,7 +110,7 @@ def test_the_run_command_when_theano_is_imported_later(tmp_path):
         from support import cuda, import_theano, on_thread
         import numpy
         theano = import_theano("device=cuda1")
-        print(on_thread(lambda: cuda.device_of(theano.shared(numpy.ones(3)).container.value.gpudata)))
+        print(cuda.device_of(on_thread(theano.shared, numpy.ones(3)).container.value.gpudata))
         print(cuda.has_primary(0))
     """
     script = write(tmp_path / "app.py", source)

@@ -34,7 +34,7 @@ def test_importing_loads_no_other_package_and_no_driver():
         from threadctx import *
         import threadctx.integrations.keras, threadctx.integrations.theano
         site = sysconfig.get_path("purelib")
-        files = {name: getattr(sys.modules[name], "__file__", "") for name in {*sys.modules} - before}
+        files = {n: getattr(sys.modules[n], "__file__", "") for n in {*sys.modules} - before}
         print([n for n, f in files.items() if str(f).startswith(site) and "threadctx" not in n])
         print("libcuda" in open("/proc/self/maps").read())
     """

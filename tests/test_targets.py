@@ -77,7 +77,7 @@ def test_unknown_devices_list_the_visible_ones():
 def test_no_device():
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     assert devices() == []
-    with pytest.raises(DeviceError, match="No GPU is visible .CUDA_VISIBLE_DEVICES=''"):
+    with pytest.raises(DeviceError, match=r"No GPU is visible \(CUDA_VISIBLE_DEVICES=''"):
         entered(0)
     with pytest.raises(DeviceError, match="No GPU is visible"):
         threadctx.make_initializer("all")

@@ -23,7 +23,7 @@ class ForkSafeLock:
         self._lock.release()
 
     def __enter__(self) -> bool:
-        return self._lock.acquire()
+        return self.acquire()
 
     def __exit__(self, *error: object) -> None:
         self._lock.release()
@@ -31,8 +31,8 @@ class ForkSafeLock:
 
 def _free_locks_of_lost_threads() -> None:
     for lock in _all_locks:
-        if lock.acquire(blocking=False):
-            lock.release()
+        if lock._lock.acquire(blocking=False):
+            lock._lock.release()
         else:
             lock._lock = threading.RLock()
 

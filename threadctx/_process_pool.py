@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ProcessPoolExecutor
+from functools import partial
 from multiprocessing.context import BaseContext, SpawnContext, SpawnProcess
 from typing import Any, TypeVar
 
@@ -54,8 +55,7 @@ class GpuProcessPoolExecutor(ProcessPoolExecutor):
         super().__init__(
             len(slots) if max_workers is None else max_workers,
             context,
-            None if initializer is None else _run_bound,
-            (initializer, tuple(initargs), {}),
+            partial(_run_bound, initializer, tuple(initargs), {}) if initializer else None,
             **newer,
         )
         context.workers = self._processes  # the pool drops a worker before it replaces it

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from itertools import count
 from typing import Any, TypeVar
 
@@ -45,8 +46,9 @@ class GpuThreadPoolExecutor(ThreadPoolExecutor):
         self._private_streams = private_streams
         creator = current_binding() if initializer and not self._bindings else None
         # Not a method: a worker that held the pool would keep it from being collected.
-        setup = (self._bindings or [creator], count(), initializer, tuple(initargs))
-        super().__init__(max_workers, thread_name_prefix, _start_worker, setup)
+        dealt: Sequence[Binding | None] = self._bindings if self._bindings else [creator]
+        start = partial(_start_worker, dealt, count(), initializer, tuple(initargs))
+        super().__init__(max_workers, thread_name_prefix, start)
 
     def submit(self, fn: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> Future[_Result]:
         if self._private_streams:
@@ -57,7 +59,7 @@ class GpuThreadPoolExecutor(ThreadPoolExecutor):
 
 
 def _start_worker(
-    bindings: list[Binding | None],
+    bindings: Sequence[Binding | None],
     turns: count[int],
     initializer: Callable[..., object] | None,
     initargs: tuple[Any, ...],

@@ -66,7 +66,7 @@ work()
 """,
     "main thread": "bind_thread(context); memory = cuda.mem_alloc(64)",
     "main thread after autoinit": "import pycuda.autoinit; bind_thread(0)",
-    "leak on a bound thread": "threading.Thread(target=lambda: (bind_thread(0), context.push())).start()",
+    "leak": "threading.Thread(target=lambda: (bind_thread(0), context.push())).start()",
     "daemon": """
 class SlowExit:
     def __del__(self, sleep=time.sleep):
@@ -117,7 +117,7 @@ def test_workers_use_the_parents_buffer_and_kernel(pycuda, kind, real):
             seen = [pool.submit(work).result(), on_thread(gpu_context(context)(work))]
         assert seen == ([2, 4] if real else [1, 1])
         buffer.free()
-        del twice
+        twice = None
 
 
 @pytest.mark.simulated_gpus(2)

@@ -277,6 +277,8 @@ def test_private_contexts_read_the_weights_in_place():
     weights.set_value(floats(2, 2))
     product = on_thread(pool, pygpu.array(floats(2, 2), context=real))
     np.testing.assert_allclose(product, floats(2, 2) @ floats(2, 2), rtol=1e-5)
+    scalar = theano.shared(np.array(7, "float32"), target=None)
+    assert FunctionPool(theano.function([], scalar.transfer("cpu")), 1, private_streams=True)() == 7
     assert (product.context, weights.type.context, cuda.has_primary(0)) == (real, real, False)
     with pytest.raises(
         ThreadCtxError, match="private_streams cannot serve a graph with WhereDirect"
@@ -318,3 +320,21 @@ def test_a_graph_over_two_contexts():
 @pytest.mark.parametrize("backend", [CPU, CUDA])
 def test_the_stateful_example(backend):
     assert "32 scores match" in python(ROOT / "examples" / "stateful_pool.py", backend).stdout
+
+
+@pytest.mark.simulated_gpus(1)
+def test_the_compile_lock_lets_an_unbound_thread_make_kernels():
+    theano = import_theano("device=cuda0")
+    from pygpu.gpuarray import GpuKernel
+
+    def make_kernel():
+        return GpuKernel("void k() {}", "k", [], context=theano.gpuarray.get_context(None))
+
+    def with_the_lock():
+        with compile_lock:
+            return make_kernel()
+
+    make_kernel(), make_kernel()
+    with pytest.raises(Exception, match="INVALID_CONTEXT"):
+        on_thread(make_kernel)
+    assert on_thread(with_the_lock).numargs == 0

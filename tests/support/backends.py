@@ -5,6 +5,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from support import import_theano
@@ -18,6 +19,14 @@ CUDA = pytest.param("cuda", marks=pytest.mark.real_gpu)
 backends = pytest.mark.parametrize("backend", [CPU, OPENCL, CUDA])
 
 
+def upload_zeros(shape, dtype, context):
+    import pygpu
+
+    array = pygpu.empty(shape, dtype, context=context)
+    array.write(np.zeros(shape, array.dtype))
+    return array
+
+
 def allow_scan_on_opencl():
     """Scan compares `.gpudata`, which pygpu gives only for CUDA, to see if a buffer was reused."""
     import pygpu
@@ -25,7 +34,9 @@ def allow_scan_on_opencl():
     from threadctx._gpuarray import replace_method
 
     # Scan's ring buffers need overlapping copies, which OpenCL refuses.
-    os.environ["THEANO_FLAGS"] += ",optimizer_excluding=scanOp_save_mem"
+    # OpenCL's memset compiles a kernel each time, so zeros are uploaded or filled in instead.
+    os.environ["THEANO_FLAGS"] += ",optimizer_excluding=scanOp_save_mem:local_gpualloc_memset_0"
+    pygpu.gpuarray.zeros = upload_zeros
     os.environ["POCL_DEVICES"] = "pthread pthread"
     address = property(lambda array: array.base_data + array.offset)
     replace_method(pygpu.gpuarray.GpuArray, "gpudata", address)

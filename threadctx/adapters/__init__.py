@@ -32,13 +32,13 @@ def _load(library: str) -> Adapter | None:
     return _loaded.setdefault(library, adapter(module))
 
 
+def is_active(library: str) -> bool:
+    return library in _loaded or _load(library) is not None
+
+
 def active() -> list[Adapter]:
     """The adapters of the libraries that have finished importing."""
-    return [
-        adapter
-        for library in _ADAPTERS
-        if library in sys.modules and (adapter := _loaded.get(library) or _load(library))
-    ]
+    return [_loaded[name] for name in _ADAPTERS if name in sys.modules and is_active(name)]
 
 
 def plan_steps(target: Target) -> tuple[tuple[Step, ...], bool]:
@@ -47,7 +47,7 @@ def plan_steps(target: Target) -> tuple[tuple[Step, ...], bool]:
 
     _gpuarray_sharing.share_once_imported()
     imported = [library for library in SCOPED_LIBRARIES if sys.modules.get(library) is not None]
-    ready = [adapter for name in imported if (adapter := _loaded.get(name) or _load(name))]
+    ready = [_loaded[library] for library in imported if is_active(library)]
     steps = tuple(step for adapter in ready if (step := adapter.step(target)) is not None)
     return steps, len(ready) == len(imported)
 

@@ -94,6 +94,8 @@ class PrivateContexts:
         context = self._private[value.context]
         if not value.size:
             return self._gpuarray.empty(value.shape, value.dtype, context=context)
+        if not value.ndim:  # from_gpudata crashes on these
+            return self.adopt(value.reshape((1,))).reshape(())
         reach = [stride * (length - 1) for stride, length in zip(value.strides, value.shape)]
         before = -sum(distance for distance in reach if distance < 0)
         size = sum(map(abs, reach)) + value.itemsize
