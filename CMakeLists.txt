@@ -9,7 +9,7 @@ if(THREADCTX_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g -O1)
   add_link_options(-fsanitize=address,undefined)
 else()
-  add_compile_options(-O2)
+  add_compile_options(-O2 -fno-plt)
 endif()
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
@@ -23,7 +23,7 @@ function(add_extension name)
   add_custom_command(
     OUTPUT ${name}.c
     COMMAND Python::Interpreter -m cython -3 --module-name threadctx.${name}
-            -X freethreading_compatible=True,auto_pickle=False
+            -X freethreading_compatible=True,auto_pickle=False,binding=False
             -I ${PROJECT_SOURCE_DIR}/src -o ${name}.c ${source}
     DEPENDS ${source} ${declarations}
     VERBATIM)

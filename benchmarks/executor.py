@@ -7,7 +7,7 @@ from measure import interleave, per_second, target
 
 from threadctx import GpuThreadPoolExecutor, gpu_context
 
-TASKS = 10_000
+TASKS = 2_000
 
 
 def nothing(_: int) -> None:
@@ -25,7 +25,7 @@ def main() -> None:
         "devices=['cuda0']": GpuThreadPoolExecutor(4, devices=["cuda0"]),
     }
     with gpu_context("cuda0"):
-        rates = interleave({name: partial(rate, pool) for name, pool in pools.items()}, "/s", 21)
+        rates = interleave({name: partial(rate, pool) for name, pool in pools.items()}, "/s", 61)
     standard = rates.pop("ThreadPoolExecutor").median
     for name, figure in rates.items():
         target(f"{name} / standard", figure.median / standard, at_least=0.9)

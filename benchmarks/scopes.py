@@ -1,7 +1,8 @@
 """One enter and leave, beside each library's own.
 
 Everything is loaded in one process. While one of our cases runs, the libraries that it does not
-name are hidden from sys.modules, which is where threadctx looks for them.
+name are hidden from sys.modules, which is where threadctx looks for them. Each case starts on a
+thread with no context, except PyTorch's own, which are several times slower that way.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import importlib.util
 import subprocess
 import sys
 import tempfile
+import threading
 import timeit
 from collections.abc import Callable
 from pathlib import Path
@@ -19,7 +21,7 @@ from measure import interleave, per_second, target
 
 from threadctx import adapters, driver, gpu_context
 
-ENTRIES = 20_000
+ENTRIES = 5_000
 
 
 def floor() -> Callable[[], float]:
@@ -34,13 +36,17 @@ def floor() -> Callable[[], float]:
     return lambda: 1e9 / per_second(ENTRIES, lambda: loop(*arguments))
 
 
-def timed(statement: str, visible: str | None = None, **names: object) -> Callable[[], float]:
+def timed(
+    statement: str, visible: str | None = None, bound: bool = False, **names: object
+) -> Callable[[], float]:
     timer = timeit.Timer(statement, globals=names)
 
     def case() -> float:
         others = [name for name in adapters.SCOPED_LIBRARIES if visible not in (None, name)]
         hidden = {name: sys.modules.pop(name) for name in others if name in sys.modules}
         try:
+            if bound:
+                driver.set_device(0)
             return 1e9 * timer.timeit(ENTRIES) / ENTRIES
         finally:
             sys.modules.update(hidden)
@@ -60,12 +66,13 @@ def main() -> None:
     reused, in_place, ours = "with scope: pass", "with make(0): pass", gpu_context("cuda0")
     cases = {
         "C push and pop": floor(),
+        "with a threading.Lock": timed(reused, scope=threading.Lock()),
         "threadctx, reused": timed(reused, "cupy", scope=ours),
         "threadctx, in place": timed('with make("cuda0"): pass', "cupy", make=gpu_context),
         "CuPy, reused": timed(reused, scope=cupy.cuda.Device(0)),
         "CuPy, in place": timed(in_place, make=cupy.cuda.Device),
-        "PyTorch, reused": timed(reused, scope=torch.cuda.device(0)),
-        "PyTorch, in place": timed(in_place, make=torch.cuda.device),
+        "PyTorch, reused": timed(reused, bound=True, scope=torch.cuda.device(0)),
+        "PyTorch, in place": timed(in_place, bound=True, make=torch.cuda.device),
         "cuda-bindings push and pop": timed(
             "cu.cuCtxPushCurrent(c); cu.cuCtxPopCurrent()",
             cu=bindings,
@@ -87,7 +94,7 @@ def main() -> None:
             reused, "pycuda.driver", scope=gpu_context(context)
         )
         sums |= dict.fromkeys(list(cases)[-2:], "PyCUDA push and pop")
-    cost = {name: figure.median for name, figure in interleave(cases, "ns", 21).items()}
+    cost = {name: figure.median for name, figure in interleave(cases, "ns", 41).items()}
     for form in ("reused", "in place"):
         target(
             f"{form} / CuPy's", cost[f"threadctx, {form}"] / cost[f"CuPy, {form}"], at_most=1 / 3

@@ -13,7 +13,5 @@ def import_time(module: str) -> float:
 
 
 def main() -> None:
-    cases = {
-        name: partial(import_time, name) for name in ("threadctx", "concurrent.futures.thread")
-    }
+    cases = {name: partial(import_time, name) for name in ("threadctx", "json")}
     target("milliseconds", interleave(cases, "ms", 15)["threadctx"].median, at_most=20)

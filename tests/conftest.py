@@ -75,7 +75,7 @@ THIRD_PARTY_NOISE = [
     "ignore::SyntaxWarning",
     "ignore::UserWarning:theano",
     "ignore::UserWarning:keras",
-    "ignore::UserWarning:numba",
+    "ignore:.*Grid size",  # Numba's advice on small kernels
     "ignore:numpy.* size changed:RuntimeWarning",
 ]
 

@@ -50,8 +50,8 @@ def test_the_stream_is_current_for_torch_and_cupy(pool):
 
 
 @both_ways
-@pytest.mark.parametrize("side_stream", [False, True])
-def test_a_task_sees_work_queued_before_it(pool, cured, side_stream, monkeypatch):
+@pytest.mark.parametrize("stream", ["default", "side", "unknown to us"])
+def test_a_task_sees_work_queued_before_it(pool, cured, stream, monkeypatch):
     import cupy
     from support.kernels import slow_add
 
@@ -59,9 +59,10 @@ def test_a_task_sees_work_queued_before_it(pool, cured, side_stream, monkeypatch
         monkeypatch.setattr(_streams, "Fence", NoFence)
     array = cupy.zeros(8, "float32")
     cupy.cuda.Device().synchronize()
-    with cupy.cuda.Stream(non_blocking=True) if side_stream else cupy.cuda.Stream.null:
+    with cupy.cuda.Stream(null=stream == "default", non_blocking=stream == "side") as queue:
         slow_add(array, array, 1)
-        seen = pool.submit(array.copy).result()
+        with cupy.cuda.Stream.null if stream == "unknown to us" else queue:  # as Theano's is
+            seen = pool.submit(array.copy).result()
     assert seen.get()[0] == (1 if cured else 0)
 
 
@@ -149,3 +150,15 @@ def test_a_freed_argument_is_not_reused_under_the_task(pool):
     queued.wait()
     others = [cupy.full(8, 2, "float32") for _ in range(4)]
     assert (future.result().get()[0], len(others)) == (1, 4)
+
+
+def test_a_task_with_cupy_allocations_can_export_them(pool):
+    import cupy
+    import torch
+
+    def work():
+        array = cupy.arange(8, dtype="float32")[2:]
+        return torch.from_dlpack(array).sum().item(), array
+
+    total, array = pool.submit(work).result()
+    assert total == array.sum() == 27

@@ -24,13 +24,16 @@ cdef class Entry:
     cdef object binding
     cdef Target target
     cdef CUcontext previous
+    cdef CUcontext popped  # by a quick attempt to leave that found the stack unbalanced
     cdef unsigned generation
     cdef void *task
     cdef tuple steps
-    cdef list saved
+    cdef Py_ssize_t entered  # how many of them
+    cdef object saved
 
 cdef Entry top_entry()
 cdef void *current_task() noexcept
 cdef Entry open_entry(object binding, Target target, Kind kind)
+cdef bint close_plain_block(object binding) noexcept
 cdef int close_through(Entry entry) except -1
 cdef int clear_stack() except -1

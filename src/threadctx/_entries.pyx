@@ -107,7 +107,7 @@ cdef Entry open_entry(object binding, Target target, Kind kind):
         check(api.cuCtxPushCurrent(target.context), "cuCtxPushCurrent")
     entry.below, entry.is_open = state.top, True
     set_top(state, entry)
-    if entry.steps:
+    if entry.steps is not None and len(entry.steps):
         try:
             enter_libraries(entry)
         except BaseException:
@@ -121,33 +121,54 @@ cdef Entry open_entry(object binding, Target target, Kind kind):
 
 cdef int enter_libraries(Entry entry) except -1:
     cdef CUcontext context = entry.target.context
-    entry.saved = []
     for step in entry.steps:
-        entry.saved.append((<Step>step).enter(context, entry.previous))
+        saved = (<Step>step).enter(context, entry.previous)
+        # A chain of pairs, newest first. The usual single step needs none.
+        entry.saved = (saved, entry.saved) if entry.entered else saved
+        entry.entered += 1
     if not entry.target.primary:  # cudaSetDevice in a step will have evicted it
         check(api.cuCtxSetCurrent(context), "cuCtxSetCurrent")
     return 0
+
+
+cdef bint close_plain_block(object binding) noexcept:
+    """The usual way out: the block is on top, no library has a step, and all is in balance."""
+    cdef CUcontext current
+    cdef Entry entry = top_entry()
+    if (entry is None or entry.binding is not binding or entry.kind != BLOCK
+            or entry.entered or entry.target.context == NULL
+            or entry.generation != api.generation or entry.task != current_task()
+            or entry.below is not None and entry.below.kind == ABANDONED):
+        return False
+    if (api.cuCtxPopCurrent(&entry.popped) != CUDA_SUCCESS
+            or api.cuCtxGetCurrent(&current) != CUDA_SUCCESS or current != entry.previous):
+        return False
+    set_top(<ThreadState>tc_this_thread, entry.below)
+    return True
 
 
 cdef int close_top(ThreadState state) except -1:
     """Returns UNBALANCED or 0. The stack is restored even if a library's step raises."""
     cdef Entry entry = state.top
     cdef int faults = 0
-    cdef CUcontext popped = NULL, current = NULL
+    cdef CUcontext popped = entry.popped, current = NULL
     set_top(state, entry.below)
     entry.is_open = False
     if entry.target.context == NULL or entry.generation != api.generation:
         entry.below = None
         return 0
     error = None
-    while entry.saved:
-        saved = entry.saved.pop()
+    while entry.entered:
+        entry.entered -= 1
+        saved = entry.saved
+        if entry.entered:
+            saved, entry.saved = <tuple>saved
         try:
-            if (<Step>entry.steps[len(entry.saved)]).leave(saved):
+            if (<Step>entry.steps[entry.entered]).leave(saved):
                 faults = UNBALANCED
         except BaseException as raised:
             error = raised if error is None else error
-    if api.cuCtxPopCurrent(&popped) != CUDA_SUCCESS:
+    if popped == NULL and api.cuCtxPopCurrent(&popped) != CUDA_SUCCESS:
         popped = NULL
     if popped == NULL or api.cuCtxGetCurrent(&current) != CUDA_SUCCESS or current != entry.previous:
         faults |= repair(popped, entry.target.context, contexts_below(entry))

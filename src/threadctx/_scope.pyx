@@ -2,16 +2,21 @@
 
 cimport cython
 from cpython.exc cimport PyErr_WarnEx
+from cpython.ref cimport PyObject
 from libc.stdint cimport uintptr_t
 
 from threadctx._cuda cimport CUcontext, ensure_ready, peek
 from threadctx._entries cimport (
     ABANDONED, BLOCK, BOUND_INSIDE, CALL, IDLE, LASTING, LEFT_OPEN, UNBALANCED, Entry,
-    clear_stack, close_through, current_task, open_entry, top_entry,
+    clear_stack, close_plain_block, close_through, current_task, open_entry, top_entry,
 )
 from threadctx._target cimport Target, imported_libraries, target_of
 
 from threadctx import _errors
+
+cdef extern from "quick_method.h":
+    ctypedef object (*QuickCall)(object, PyObject *const *)
+    int tc_quicken(object kind, const char *name, QuickCall call, Py_ssize_t arguments) except -1
 
 cdef object parse_target, decorate, preferred_target, task_failed
 cdef dict parsed = {}  # exact str or int -> Target
@@ -53,16 +58,11 @@ cdef class Binding:
         return self._target.handle
 
     def __enter__(self):
-        open_entry(self, self._target, BLOCK)
-        return self
+        return enter_block(self, NULL)
 
     def __exit__(self, kind, error, traceback):
-        cdef Entry top = top_entry()
-        if (top is not None and top.binding is self and top.kind == BLOCK
-                and top.task == current_task()):
-            leave(top, kind is not None)
-        else:
-            leave_from_below(self, top, kind is not None)
+        cdef PyObject *first = <PyObject *>kind
+        return leave_block(self, &first)
 
     def __call__(self, function):
         return decorate(self, function)
@@ -89,6 +89,27 @@ cdef class Binding:
         if target.index < 0:
             return "<Binding of nothing>"
         return f"<Binding cuda{target.index}, context {<uintptr_t>target.context:#x}>"
+
+
+cdef object enter_block(object binding, PyObject *const *arguments):
+    open_entry(binding, (<Binding?>binding)._target, BLOCK)
+    return binding
+
+
+cdef object leave_block(object binding, PyObject *const *arguments):
+    cdef bint body_raised = arguments[0] != <PyObject *>None
+    if close_plain_block(binding):
+        return None
+    cdef Entry top = top_entry()
+    if (top is not None and top.binding is binding and top.kind == BLOCK
+            and top.task == current_task()):
+        leave(top, body_raised)
+    else:
+        leave_from_below(<Binding?>binding, top, body_raised)
+
+
+tc_quicken(Binding, "__enter__", enter_block, 0)
+tc_quicken(Binding, "__exit__", leave_block, 3)
 
 
 cdef inline Binding bind(Target target):

@@ -8,6 +8,9 @@ from threadctx._cuda cimport (
     CUevent, CUresult, CUstream, api, check, ensure_ready, identify, push_if_alive,
 )
 
+cdef enum:
+    POLLS = 8  # a few microseconds, which is less than handing the GIL over and back
+
 
 def create():
     """A stream in the current context that does not wait for the default stream."""
@@ -21,10 +24,14 @@ def create():
 
 
 def finish(uintptr_t stream):
-    """Wait for a stream. The GIL is released, but only if there is something to wait for."""
+    """Wait for a stream. The GIL is released, unless the wait is very short."""
     ensure_ready()
-    cdef CUresult result = api.cuStreamQuery(<CUstream>stream)
-    if result == CUDA_ERROR_NOT_READY:
+    cdef CUresult result = CUDA_SUCCESS
+    for _ in range(POLLS):
+        result = api.cuStreamQuery(<CUstream>stream)
+        if result != CUDA_ERROR_NOT_READY:
+            break
+    else:
         with nogil:
             result = api.cuStreamSynchronize(<CUstream>stream)
     check(result, "cuStreamSynchronize")
@@ -45,8 +52,10 @@ cdef class Fence:
         check(identify(self.context, &self.serial), "cuCtxGetId")
         check(push_if_alive(self.context), "cuCtxPushCurrent")
         try:
-            check(api.cuEventCreate(&self.event, CU_EVENT_DISABLE_TIMING), "cuEventCreate")
-            check(api.cuEventRecord(self.event, <CUstream>stream), "cuEventRecord")
+            # Streams share hardware queues, so even an idle one's event can wait for a stranger.
+            if api.cuStreamQuery(<CUstream>stream) != CUDA_SUCCESS:
+                check(api.cuEventCreate(&self.event, CU_EVENT_DISABLE_TIMING), "cuEventCreate")
+                check(api.cuEventRecord(self.event, <CUstream>stream), "cuEventRecord")
         finally:
             if api.cuCtxPopCurrent(&popped) != CUDA_SUCCESS:
                 api.cuCtxSetCurrent(NULL)

@@ -13,6 +13,8 @@ cdef class Target:
     cdef object locate
     cdef Target located
     cdef dict plans
+    cdef tuple last_steps
+    cdef unsigned long long steps_at  # the version of sys.modules for which those hold
 
     cdef Target activate(self)
     cdef tuple steps(self)

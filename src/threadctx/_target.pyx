@@ -12,7 +12,20 @@ import sys
 
 from threadctx import _cuda
 
+cdef extern from *:
+    """
+    #if PY_VERSION_HEX < 0x030E0000 && !defined(Py_GIL_DISABLED)
+    #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+    #define tc_dict_version(dict) (((PyDictObject *)(dict))->ma_version_tag)
+    #else
+    #define tc_dict_version(dict) 0
+    #endif
+    """
+    unsigned long long tc_dict_version(object)
+
 cdef dict modules = sys.modules
+cdef unsigned long long UNKNOWN = 0, NEVER = 1, libraries_seen_at = NEVER
+cdef unsigned libraries_seen = 0
 cdef tuple library_names = ()
 cdef object plan_steps = None
 cdef dict primary_targets = {}  # device index -> Target
@@ -27,10 +40,20 @@ def watch_libraries(tuple names, planner):
     library_names, plan_steps = names, planner
 
 
+cdef inline unsigned long long modules_version() noexcept:
+    """Changes whenever sys.modules does. UNKNOWN on builds of Python that keep no count."""
+    return tc_dict_version(modules)
+
+
 cdef unsigned imported_libraries() except? 0xffffffff:
+    global libraries_seen, libraries_seen_at
     cdef unsigned mask = 0
+    if libraries_seen_at == modules_version():
+        return libraries_seen
     for name in library_names:
         mask = mask << 1 | (name in modules)
+    if modules_version() != UNKNOWN:
+        libraries_seen, libraries_seen_at = mask, modules_version()
     return mask
 
 
@@ -51,6 +74,7 @@ cdef class Target:
 
     def __init__(self, spelling=None, locate=None):
         self.index, self.spelling, self.locate, self.plans = -1, spelling, locate, {}
+        self.steps_at = NEVER
 
     def peek(self):
         """The Target that this stands for. Initialises nothing."""
@@ -87,12 +111,16 @@ cdef class Target:
         return self
 
     cdef tuple steps(self):
+        if self.steps_at == modules_version():
+            return self.last_steps
         libraries = <object>imported_libraries()
         steps = self.plans.get(libraries)
         if steps is None:
             steps, lasting = plan_steps(self)
             if lasting:
                 steps = self.plans.setdefault(libraries, steps)
+        elif modules_version() != UNKNOWN:
+            self.last_steps, self.steps_at = steps, modules_version()
         return <tuple>steps
 
 

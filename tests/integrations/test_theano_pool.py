@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support import ROOT, cuda, import_theano, in_fork, on_thread, python
-from support.backends import CPU, CUDA, backends, hammer, start, stream_modes
+from support.backends import CALLS, CPU, CUDA, backends, hammer, start, stream_modes
 
 from threadctx import ThreadCtxError, gpu_context
 from threadctx.integrations.theano import FunctionPool, compile_lock
@@ -171,7 +171,7 @@ def test_training_steps_run_alone_on_the_real_weights(backend):
                 assert len(np.unique(reader())) == 1
 
         hammer(check, calls=200)
-        assert np.unique(reader()).tolist() == [before + 8 * 100]
+        assert np.unique(reader()).tolist() == [before + 8 * min(200, CALLS) / 2]
 
 
 @backends

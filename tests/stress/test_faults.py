@@ -17,8 +17,8 @@ from threadctx._target import for_context
 from threadctx.testing import inject_error
 
 CALLS = re.findall(r'X\(\w+, "(\w+)"', (ROOT / "src" / "native" / "loader.h").read_text())
-# The first two cannot be made to fail. The simulator never needs the others.
-UNREACHED = {"cuGetErrorName", "cuGetErrorString", "cuCtxGetApiVersion", "cuStreamSynchronize"}
+# The first two cannot be made to fail, the third is for old drivers, and the fourth is an alias.
+UNREACHED = {"cuGetErrorName", "cuGetErrorString", "cuCtxGetApiVersion", "cuDeviceGetUuid_v2"}
 
 
 def use_everything(private):
@@ -39,7 +39,8 @@ def test_a_failure_in_each_driver_call_leaves_the_thread_as_it_was():
         if start_bound:
             cuda.push(private)
         before = cuda.stack()
-        with inject_error(call, 999, after=after) as fault:
+        busy_streams = inject_error("cuStreamQuery", 600, times=1000)
+        with inject_error(call, 999, after=after) as fault, busy_streams:
             try:
                 use_everything(private)
             except threadctx.DriverError as error:

@@ -10,28 +10,25 @@ from typing import Any
 
 from threadctx._errors import ThreadCtxError
 from threadctx.integrations.theano import FunctionPool, compile_lock
-from threadctx.integrations.theano._pool import Session
+from threadctx.integrations.theano._pool import Call, Session
+from threadctx.integrations.theano._replica import Replica
 
 __all__ = ["ModelPool"]
 
-_Call = Callable[[Any, dict[str, Any]], Any]
-
 
 class _Predictor:
-    def __init__(self, model: Any, turn: Callable[[], AbstractContextManager[_Call]]) -> None:
-        self._model, self._turn = model, turn
+    def __init__(self, model: Any, take_turn: Callable[[Callable[[Call], Any]], Any]) -> None:
+        self._model, self._take_turn = model, take_turn
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         """As `Model.predict`. All of its batches see the same weights."""
-        with self._turn() as call:
-            return self._model_using(call).predict(x, *args, **kwargs)
+        return self._take_turn(lambda call: self._model_using(call).predict(x, *args, **kwargs))
 
     def predict_on_batch(self, x: Any) -> Any:
         """As `Model.predict_on_batch`."""
-        with self._turn() as call:
-            return self._model_using(call).predict_on_batch(x)
+        return self._take_turn(lambda call: self._model_using(call).predict_on_batch(x))
 
-    def _model_using(self, call: _Call) -> Any:
+    def _model_using(self, call: Call) -> Any:
         """The model with another predict function. copy.copy() would duplicate its weights."""
         stand_in = object.__new__(type(self._model))
         vars(stand_in).update(vars(self._model), predict_function=lambda inputs: call(inputs, {}))
@@ -60,7 +57,7 @@ class ModelPool(_Predictor):
             model._make_predict_function()
             function = model.predict_function.function
         self._pool = FunctionPool(function, size, private_streams=private_streams)
-        super().__init__(model, partial(self._pool._turn, 0))
+        super().__init__(model, partial(self._pool._take_turn, 0))
 
     @contextmanager
     def session(self) -> Iterator[ModelSession]:
@@ -83,12 +80,9 @@ class ModelSession(_Predictor):
         self._session = session
         super().__init__(model, self._session_turn)
 
-    @contextmanager
-    def _session_turn(self) -> Iterator[_Call]:
-        with self._session.turn() as replica:
-            yield partial(replica.call, 0, in_session=True)
+    def _session_turn(self, work: Callable[[Call], Any]) -> Any:
+        return self._session.take_turn(lambda replica: work(partial(replica.call, 0)))
 
     def reset_states(self) -> None:
         """Set this session's recurrent states to zero."""
-        with self._session.turn() as replica:
-            replica.zero_state()
+        self._session.take_turn(Replica.zero_state)

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import operator
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 from threadctx._errors import ThreadCtxError
-from threadctx._fork_safe_lock import ForkSafeLock
 from threadctx.adapters.theano import binding_for
 from threadctx.integrations.theano._lock import compile_lock
 from threadctx.integrations.theano._private_contexts import contexts_to_replace
 from threadctx.integrations.theano._relink import kept_inputs
 from threadctx.integrations.theano._replica import Replica, call_unaliased, updated_cells
 from threadctx.integrations.theano._turns import Gate, Lender
+
+Call = Callable[[Any, dict[str, Any]], Any]  # takes the arguments and the keywords
 
 
 class FunctionPool:
@@ -73,56 +75,62 @@ class FunctionPool:
                     replica.follow_weights()  # now, so that replaced buffers are freed
 
     def _call(self, index: int, /, *args: Any, **kwargs: Any) -> Any:
-        with self._turn(index) as call:
-            return call(args, kwargs)
+        return self._take_turn(index, lambda call: call(args, kwargs))
 
-    @contextmanager
-    def _turn(self, index: int) -> Iterator[Callable[[Any, dict[str, Any]], Any]]:
-        """The right to make plain calls, during which no one else changes the variables."""
+    def _take_turn(self, index: int, work: Callable[[Call], Any]) -> Any:
+        """`work` makes plain calls of one function, while no one else changes the variables."""
         if self._changes_state[index] or self._gate.is_closed_by_me():
             with self._gate.closed():
-                yield partial(call_unaliased, self._originals[index])
-        else:
-            with self._lender.borrow() as replica, self._gate:
-                yield partial(replica.call, index, in_session=False)
+                return work(partial(call_unaliased, self._originals[index]))
+        replica = self._lender.take()
+        try:
+            with self._gate:
+                replica.follow_state()
+                return work(partial(replica.call, index))
+        finally:
+            self._lender.give_back(replica)
 
-    @contextmanager
-    def _session(self) -> Iterator[Session]:
+    def _session(self) -> Session:
+        return Session(self._lender, self._gate)
+
+
+class Session:
+    """Holds one copy, with private state, for the length of a `with` block."""
+
+    def __init__(self, lender: Lender[Replica], gate: Gate) -> None:
+        self._lender, self._gate = lender, gate
+        self._replica: Replica | None = None
+        self._one_at_a_time = threading.RLock()
+
+    def __enter__(self) -> Session:
         if self._gate.is_closed_by_me():
             raise ThreadCtxError(
                 "A session cannot start inside updating(): the calls that wait for the update may "
                 "hold every copy. Start it before, or after."
             )
-        with self._lender.borrow() as replica:
-            with self._gate:
-                replica.fork_state()
-            session = Session(replica, self._gate)
-            try:
-                yield session
-            finally:
-                session.end()
+        self._replica = self._lender.take()
+        try:
+            self.take_turn(Replica.fork_state)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
 
+    def __exit__(self, *error: object) -> None:
+        with self._one_at_a_time:
+            replica, self._replica = self._replica, None
+        if replica is not None:
+            self._lender.give_back(replica)
 
-class Session:
-    def __init__(self, replica: Replica, gate: Gate) -> None:
-        self._replica: Replica | None = replica
-        self._gate = gate
-        self._one_at_a_time = ForkSafeLock()
-
-    @contextmanager
-    def turn(self) -> Iterator[Replica]:
+    def take_turn(self, work: Callable[..., Any], *args: Any) -> Any:
+        """Calls `work(replica, *args)` while no one changes the weights."""
         with self._one_at_a_time, self._gate:
             if self._replica is None:
                 raise ThreadCtxError("This session has ended. Use it inside its `with` block.")
-            yield self._replica
+            return work(self._replica, *args)
 
     def call(self, index: int, /, *args: Any, **kwargs: Any) -> Any:
-        with self.turn() as replica:
-            return replica.call(index, args, kwargs, in_session=True)
-
-    def end(self) -> None:
-        with self._one_at_a_time:
-            self._replica = None
+        return self.take_turn(Replica.call, index, args, kwargs)
 
 
 def _check_arguments(functions: list[Any], size: Any) -> None:

@@ -25,8 +25,9 @@ def map_outputs(function: Any, result: Any, convert: Callable[[Any], Any]) -> An
 
 def call_unaliased(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     result = function(*args, **kwargs)
-    if any(spec.borrow for spec in function.maker.outputs):  # the next call reuses those
-        return map_outputs(function, result, copy.deepcopy)
+    for spec in function.maker.outputs:
+        if spec.borrow:  # the next call reuses it
+            return map_outputs(function, result, copy.deepcopy)
     return result
 
 
@@ -70,6 +71,7 @@ class Replica:
         self._random: dict[int, Cell] = {}
         self._state: dict[int, _Link] = {}
         self._weights: dict[int, _Link] = {}  # without private contexts, the real cells serve
+        self._state_is_real = True
         self._functions, self._reads_weights = [], []
         for original in originals:
             self._uses_views = False
@@ -98,10 +100,16 @@ class Replica:
             link.follow()
 
     def follow_state(self) -> None:
+        """For plain calls, which read the state but do not change it."""
+        self._state_is_real = True
         for link in self._state.values():
             link.follow()
 
     def fork_state(self) -> None:
+        """For a session."""
+        self._state_is_real = False
+        if not self._state:
+            return
         if self._private:
             self._private.wait_for_originals()
         for link in self._state.values():
@@ -116,17 +124,15 @@ class Replica:
         for link in self._state.values():
             link.own[0][...] = np.zeros(link.own[0].shape, link.own[0].dtype)
 
-    def call(self, index: int, args: Any, kwargs: dict[str, Any], in_session: bool) -> Any:
+    def call(self, index: int, args: Any, kwargs: dict[str, Any]) -> Any:
         function, private = self._functions[index], self._private
-        if not in_session:
-            self.follow_state()
         if private is None:
             return call_unaliased(function, args, kwargs)
-        given = any(map(private.is_foreign, (*args, *kwargs.values())))
-        if given:
+        reads_originals = self._state_is_real or self._reads_weights[index]
+        if any(map(private.is_foreign, (*args, *kwargs.values()))):
             args = [private.adopt(value) for value in args]
             kwargs = {name: private.adopt(value) for name, value in kwargs.items()}
-        reads_originals = given or not in_session or self._reads_weights[index]
+            reads_originals = True
         if reads_originals:
             self.follow_weights()
             private.wait_for_originals()

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import count
+from threading import get_ident
 from typing import Generic, TypeVar
 
 from threadctx._errors import ThreadCtxError
@@ -28,25 +29,28 @@ class Lender(Generic[_Item]):
     def __init__(self, items: list[_Item]) -> None:
         self._free = list(items)
         self._lent: dict[_Item, int] = {}
-        self._queue: deque[object] = deque()
-        self._changed = threading.Condition(threading.Lock())
+        self._reset_waiters()
         _lenders.add(self)  # type: ignore[arg-type]
 
-    @contextmanager
-    def borrow(self) -> Iterator[_Item]:
-        me = threading.get_ident()
-        with self._changed:
+    def _reset_waiters(self) -> None:
+        self._lock = threading.Lock()
+        self._queue: deque[threading.Condition] = deque()
+
+    def take(self) -> _Item:
+        me = get_ident()
+        with self._lock:
             if self._queue or not self._free:
                 self._wait_in_line(me)
             item = self._free.pop()
             self._lent[item] = me
-        try:
-            yield item
-        finally:
-            with self._changed:
-                if self._lent.pop(item, None) is not None:
-                    self._free.append(item)
-                self._changed.notify_all()
+        return item
+
+    def give_back(self, item: _Item) -> None:
+        with self._lock:
+            if self._lent.pop(item, None) is not None:
+                self._free.append(item)
+            if self._queue:
+                self._queue[0].notify()
 
     def _wait_in_line(self, me: int) -> None:
         if not self._free and set(self._lent.values()) == {me}:
@@ -54,18 +58,19 @@ class Lender(Generic[_Item]):
                 "This thread's own sessions hold every copy in the pool, so it would wait for "
                 "ever. Call through the session, or give the pool a larger size."
             )
-        ticket = object()
+        ticket = threading.Condition(self._lock)
         self._queue.append(ticket)
         try:
-            self._changed.wait_for(lambda: self._free and self._queue[0] is ticket)
+            ticket.wait_for(lambda: self._free and self._queue[0] is ticket)
         finally:
             self._queue.remove(ticket)
-            self._changed.notify_all()
+            if self._queue:
+                self._queue[0].notify()
 
     def after_fork(self) -> None:
-        self._changed, self._queue = threading.Condition(threading.Lock()), deque()
+        self._reset_waiters()
         for item, borrower in list(self._lent.items()):
-            if borrower != threading.get_ident():
+            if borrower != get_ident():
                 del self._lent[item]
                 self._free.append(item)
 
@@ -77,17 +82,21 @@ class Gate:
         self._cells = cells
         self._inside: list[int] = []
         self._keeper: int | None = None
-        self._changed = threading.Condition(threading.Lock())
-        self._waiting = 0
+        self._reset_waiters()
         with _gates_lock:
             _gates[next(_serials)] = self
 
+    def _reset_waiters(self) -> None:
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._waiting = 0
+
     def is_closed_by_me(self) -> bool:
-        return self._keeper == threading.get_ident()
+        return self._keeper == get_ident()
 
     def __enter__(self) -> None:
-        me = threading.get_ident()
-        with self._changed:
+        me = get_ident()
+        with self._lock:
             if self._keeper not in (None, me) and me not in self._inside:
                 self._waiting += 1
                 try:
@@ -98,8 +107,8 @@ class Gate:
             self._inside.append(me)
 
     def __exit__(self, *error: object) -> None:
-        with self._changed:
-            self._inside.remove(threading.get_ident())
+        with self._lock:
+            self._inside.remove(get_ident())
             if self._keeper is not None:
                 self._changed.notify_all()
 
@@ -116,9 +125,9 @@ class Gate:
 
     @contextmanager
     def _closed_alone(self) -> Iterator[None]:
-        me = threading.get_ident()
+        me = get_ident()
         try:
-            with self._changed:
+            with self._lock:
                 if me in self._inside:
                     raise ThreadCtxError(
                         "Variables cannot be updated from inside a call that reads them. Update "
@@ -130,14 +139,14 @@ class Gate:
                 self._changed.wait_for(lambda: not self._inside)
             yield
         finally:
-            with self._changed:
+            with self._lock:
                 if self._keeper == me:
                     self._keeper = None
                 self._changed.notify_all()
 
     def after_fork(self) -> None:
-        me = threading.get_ident()
-        self._changed, self._waiting = threading.Condition(threading.Lock()), 0
+        me = get_ident()
+        self._reset_waiters()
         self._inside = [thread for thread in self._inside if thread == me]
         self._keeper = me if self._keeper == me else None
 
