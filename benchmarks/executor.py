@@ -25,7 +25,7 @@ def main() -> None:
         "devices=['cuda0']": GpuThreadPoolExecutor(4, devices=["cuda0"]),
     }
     with gpu_context("cuda0"):
-        rates = interleave({name: partial(rate, pool) for name, pool in pools.items()}, "/s", 61)
+        rates = interleave({name: partial(rate, pool) for name, pool in pools.items()}, "/s", 101)
     standard = rates.pop("ThreadPoolExecutor").median
     for name, figure in rates.items():
         target(f"{name} / standard", figure.median / standard, at_least=0.9)

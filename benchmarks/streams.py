@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from measure import interleave, per_second, target
 
 from threadctx import GpuThreadPoolExecutor
 
-TASKS = 160
+TASKS = 320
 NARROW = r"""
 extern "C" __global__ void narrow(float *out, float seed) {
     float x = seed + threadIdx.x;
@@ -18,7 +19,9 @@ extern "C" __global__ void narrow(float *out, float seed) {
 """
 
 
-def compare(library: str, task: Callable[[int], float]) -> float:
+def compare(
+    library: str, task: Callable[[int], float], use_new_stream: Callable[[], object]
+) -> float:
     expected = [task(number) for number in range(TASKS)]
 
     def rate(apply: Callable[..., object]) -> Callable[[], float]:
@@ -28,17 +31,19 @@ def compare(library: str, task: Callable[[int], float]) -> float:
 
         return lambda: per_second(TASKS, work)
 
-    with GpuThreadPoolExecutor(8) as shared, GpuThreadPoolExecutor(8, private_streams=True) as own:
-        cases = {"one thread": map, "8 workers": shared.map, "8 private streams": own.map}
-        rates = interleave(
-            {f"{library}, {name}": rate(way) for name, way in cases.items()}, "/s", 5
-        )
-    return rates[f"{library}, 8 private streams"].median / rates[f"{library}, one thread"].median
+    pools = {
+        "streams set by hand": ThreadPoolExecutor(8, initializer=use_new_stream),
+        "private_streams": GpuThreadPoolExecutor(8, private_streams=True),
+    }
+    ways = {"one thread": map, **{name: pool.map for name, pool in pools.items()}}
+    rates = interleave({f"{library}, {name}": rate(way) for name, way in ways.items()}, "/s", 5)
+    for pool in pools.values():
+        pool.shutdown()
+    return rates[f"{library}, private_streams"].median / rates[f"{library}, one thread"].median
 
 
 def main() -> None:
     import cupy
-    import torch
 
     kernel = cupy.RawKernel(NARROW, "narrow")
 
@@ -48,6 +53,11 @@ def main() -> None:
         cupy.cuda.get_current_stream().synchronize()  # a copy that waits would stall the others
         return float(out[0])
 
+    gain = compare("CuPy", with_cupy, lambda: cupy.cuda.Stream(non_blocking=True).use())
+    target("CuPy, private streams / one thread", gain, at_least=7)
+
+    import torch
+
     def with_torch(number: int) -> float:
         out = torch.full((128,), float(number), device="cuda")
         torch.cuda._sleep(6_000_000)
@@ -55,5 +65,5 @@ def main() -> None:
         torch.cuda.current_stream().synchronize()
         return float(out[0])
 
-    target("CuPy, private streams / one thread", compare("CuPy", with_cupy), at_least=7)
-    print(f"  PyTorch, private streams / one thread = {compare('PyTorch', with_torch):.3f}")
+    gain = compare("PyTorch", with_torch, lambda: torch.cuda.set_stream(torch.cuda.Stream()))
+    print(f"  PyTorch, private streams / one thread = {gain:.3f}")

@@ -60,7 +60,7 @@ create_newest() {
 
 create_nogil() {
     conda_create "$1" python=3.13 python-freethreading pip
-    pip_in "$1" "${test_tools[@]}" numpy
+    pip_in "$1" --prefer-binary "${test_tools[@]}" numpy
 }
 
 # ensure NAME: creates .envs/NAME unless this version of this file already has.

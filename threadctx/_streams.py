@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any
 
 from threadctx import _cuda, _stream_calls, adapters
@@ -22,10 +22,11 @@ _spare: dict[Target, list[Stream]] = {}
 class Stream:
     """A worker's CUDA stream: `.handle` is the CUstream and `.device` its GPU's number."""
 
-    __slots__ = ("_context", "device", "handle")
+    __slots__ = ("_context", "_wrappers", "device", "handle")
 
     def __init__(self, context: Target) -> None:
         self._context = context
+        self._wrappers: dict[object, Any] = {}  # each adapter's library's object for it
         self.device = context.index
         self.handle = _stream_calls.create()
 
@@ -117,23 +118,25 @@ class StreamTask:
                 fence.hold_back(_DEFAULT_STREAM)
         libraries = adapters.active() if stream._context.primary else []
         _worker.current, self.running = stream, True
+        undos = []
         try:
-            with ExitStack() as scopes:
-                for adapter in libraries:
-                    scopes.enter_context(adapter.use_stream(stream, self))
-                result = fn(*args, **kwargs)
+            for adapter in libraries:
+                undos.append(adapter.use_stream(stream, self))
+            result = fn(*args, **kwargs)
         except BaseException:
-            with suppress(ThreadCtxError):  # the first error wins
-                self._finish(stream)
+            with suppress(Exception):  # the first error wins
+                self._finish(stream, undos)
             raise
-        self._finish(stream)
+        self._finish(stream, undos)
         for adapter in libraries:
             adapter.hand_over(result, self)
         return result
 
-    def _finish(self, stream: Stream) -> None:
+    def _finish(self, stream: Stream, undos: list[Callable[[], object] | None]) -> None:
         """`args` are still alive here, so their memory cannot be reused under the task's work."""
         _worker.current, self.running = None, False
+        for undo in filter(None, undos):
+            undo()
         # Libraries that know nothing of the private stream have used the default one.
         Fence(stream._context.handle or 0, _DEFAULT_STREAM).hold_back(stream.handle)
         _stream_calls.finish(stream.handle)

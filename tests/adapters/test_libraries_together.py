@@ -83,7 +83,8 @@ def test_a_kernel_launches_as_a_workers_first_gpu_call():
 
 @pytest.mark.pycuda
 @pytest.mark.parametrize("order", [1, -1])
-def test_four_libraries_change_one_array(order):
+def test_four_libraries_change_one_array(order, monkeypatch):
+    monkeypatch.setattr(np, "row_stack", np.vstack, raising=False)  # numba-cuda 0.30 on NumPy 2.5
     import cupy
     import pycuda.driver
     import pycuda.gpuarray

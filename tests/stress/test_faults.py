@@ -40,7 +40,9 @@ def test_a_failure_in_each_driver_call_leaves_the_thread_as_it_was():
             cuda.push(private)
         before = cuda.stack()
         busy_streams = inject_error("cuStreamQuery", 600, times=1000)
-        with inject_error(call, 999, after=after) as fault, busy_streams:
+        idle_streams = contextlib.nullcontext()
+        streams = idle_streams if call == "cuStreamQuery" else busy_streams
+        with streams, inject_error(call, 999, after=after) as fault:
             try:
                 use_everything(private)
             except threadctx.DriverError as error:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -40,9 +40,9 @@ class Adapter:
         """The library's current stream on this thread and GPU: its handle and its object."""
         return {}
 
-    def use_stream(self, stream: Stream, task: StreamTask) -> AbstractContextManager[object]:
-        """Makes a worker's private stream the library's current one during `task`."""
-        return nullcontext()
+    def use_stream(self, stream: Stream, task: StreamTask) -> Callable[[], object] | None:
+        """Makes a worker's private stream the library's current one. Returns the undo."""
+        return None
 
     def hand_over(self, result: object, task: StreamTask) -> None:
         """Memory in `result` is about to be used on the submitter's streams."""

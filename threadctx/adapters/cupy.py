@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from threadctx._errors import ThreadCtxError
@@ -22,8 +22,7 @@ class CupyAdapter(Adapter):
         stream = self.library.cuda.get_current_stream(device)
         return {stream.ptr: stream}
 
-    @contextmanager
-    def use_stream(self, stream: Stream, task: StreamTask) -> Iterator[None]:
+    def use_stream(self, stream: Stream, task: StreamTask) -> Callable[[], object]:
         cuda = self.library.cuda
         allocate = cuda.get_allocator()
 
@@ -35,12 +34,16 @@ class CupyAdapter(Adapter):
             memory = cuda.UnownedMemory(pointer.ptr, pointer.mem.size, lease, pointer.device_id)
             return cuda.MemoryPointer(memory, 0)
 
-        if hasattr(cuda.Stream, "from_external"):
-            scope = cuda.Stream.from_external(stream)
-        else:
-            scope = cuda.ExternalStream(stream.handle, stream.device)
-        with scope, cuda.using_allocator(allocate_leased):
-            yield
+        if self not in stream._wrappers:
+            stream._wrappers[self] = (
+                cuda.Stream.from_external(stream)
+                if hasattr(cuda.Stream, "from_external")
+                else cuda.ExternalStream(stream.handle, stream.device)
+            )
+        scopes = stream._wrappers[self], cuda.using_allocator(allocate_leased)
+        for scope in scopes:
+            scope.__enter__()
+        return lambda: [scope.__exit__(None, None, None) for scope in scopes]
 
 
 class _Lease:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ from threadctx.adapters._base import Adapter
 if TYPE_CHECKING:
     from threadctx._streams import Stream, StreamTask
 
-_NOT_DATA = (type, ModuleType, FunctionType, MethodType, str, bytes, int, float)
+_NOT_DATA = (type, ModuleType, FunctionType, MethodType, str, bytes, int, float, type(None))
 _MOST_NESTING = 8
 
 
@@ -56,19 +56,28 @@ class TorchAdapter(Adapter):
     def streams_on(self, device: int) -> dict[int, object]:
         if not self.library.cuda.is_initialized():
             return {}
+        raw_stream = getattr(self.library._C, "_cuda_getCurrentRawStream", None)
+        if raw_stream is not None and not raw_stream(device):  # quick, for the default stream
+            return {}
         stream = self.library.cuda.current_stream(device)
         return {stream.cuda_stream: stream}
 
-    def use_stream(self, stream: Stream, task: StreamTask) -> AbstractContextManager[object]:
+    def use_stream(self, stream: Stream, task: StreamTask) -> Callable[[], object] | None:
         cuda = self.library.cuda
-        if not (cuda.is_initialized() or cuda.is_available()):
-            return nullcontext()
-        return cuda.stream(cuda.ExternalStream(stream.handle, stream.device))  # type: ignore[no-any-return]
+        if self not in stream._wrappers:
+            if not cuda.is_available():
+                return None
+            cuda.init()
+            own = cuda.ExternalStream(stream.handle, stream.device)
+            stream._wrappers[self] = own, cuda.default_stream(stream.device)
+        own, default = stream._wrappers[self]
+        cuda.set_stream(own)
+        return partial(cuda.set_stream, default)
 
     def hand_over(self, result: object, task: StreamTask) -> None:
         """Otherwise a freed result goes back to the worker while its reader's work is queued."""
         cuda = self.library.cuda
-        if not cuda.is_initialized():
+        if isinstance(result, _NOT_DATA) or not cuda.is_initialized():
             return
         for tensor in self._tensors_in(result):
             device = tensor.device.index

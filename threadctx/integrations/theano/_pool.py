@@ -13,7 +13,7 @@ from typing import Any
 from threadctx._errors import ThreadCtxError
 from threadctx.adapters.theano import binding_for
 from threadctx.integrations.theano._lock import compile_lock
-from threadctx.integrations.theano._private_contexts import contexts_to_replace
+from threadctx.integrations.theano._private_contexts import prepare_contexts
 from threadctx.integrations.theano._relink import kept_inputs
 from threadctx.integrations.theano._replica import Replica, call_unaliased, updated_cells
 from threadctx.integrations.theano._turns import Gate, Lender
@@ -39,7 +39,7 @@ class FunctionPool:
         )
         binding = next(filter(None, [binding_for(f) for f in self._originals]), None)
         with compile_lock, binding or nullcontext():
-            contexts = contexts_to_replace(self._originals) if private_streams else []
+            contexts = prepare_contexts(self._originals, private_streams)
             self._replicas = [Replica(self._originals, contexts) for _ in range(size)]
         self._lender = Lender(self._replicas)
 

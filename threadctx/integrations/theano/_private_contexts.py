@@ -29,11 +29,17 @@ class _Registry(dict[Any, Any]):
         return _stand_ins.contexts.get(context, context)
 
 
-def contexts_to_replace(functions: list[Any]) -> list[Any]:
+def prepare_contexts(functions: list[Any], private_streams: bool) -> list[Any]:
+    """The contexts that each copy must replace with its own."""
     nodes = [node for function in functions for node in adapter.all_nodes(function)]
     variables = [variable for node in nodes for variable in node.inputs + node.outputs]
     variables += [variable for function in functions for variable in function.maker.fgraph.inputs]
     contexts = adapter.cuda_contexts_of(variables)
+    if not private_streams:
+        for context in contexts:
+            if len(_gpuarray.streams(context.ptr)) == 1:
+                _gpuarray.wait_before_reads(context.ptr)
+        return []
     direct = sorted({type(n.op).__name__ for n in nodes if adapter.calls_cuda_directly(n.op)})
     if contexts and direct:
         raise ThreadCtxError(

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
+from threadctx.adapters.theano import is_on_gpu
 from threadctx.integrations.theano import _random
 from threadctx.integrations.theano._private_contexts import PrivateContexts
 from threadctx.integrations.theano._relink import Cell, kept_inputs, relink
@@ -46,18 +47,21 @@ class _Link:
     def __init__(self, real: Cell, adopt: Callable[[Any], Any]) -> None:
         self.own: Cell = [None]
         self._real, self._adopt = real, adopt
-        self._seen: object = _NOTHING
+        self._seen = self._adopted = _NOTHING
         self.follow()
 
     def follow(self) -> None:
         value = self._real[0]
         if value is not self._seen:
-            self.own[0], self._seen = self._adopt(value), value
+            self._adopted, self._seen = self._adopt(value), value
+        self.own[0] = self._adopted
 
     def fork(self) -> None:
         """Start from the real value, and go our own way until the next `follow`."""
         self.follow()
-        self.own[0], self._seen = copy.deepcopy(self.own[0]), _NOTHING
+        value = self.own[0]
+        # An array's own method skips most of deepcopy's cost.
+        self.own[0] = value.__deepcopy__({}) if hasattr(value, "strides") else copy.deepcopy(value)
 
 
 class Replica:
@@ -73,6 +77,10 @@ class Replica:
         self._weights: dict[int, _Link] = {}  # without private contexts, the real cells serve
         self._state_is_real = True
         self._functions, self._reads_weights = [], []
+        self._returns_gpu = [
+            any(is_on_gpu(spec.variable) for spec in original.maker.outputs)
+            for original in originals
+        ]
         for original in originals:
             self._uses_views = False
             with self._private or nullcontext():
@@ -129,7 +137,7 @@ class Replica:
         if private is None:
             return call_unaliased(function, args, kwargs)
         reads_originals = self._state_is_real or self._reads_weights[index]
-        if any(map(private.is_foreign, (*args, *kwargs.values()))):
+        if (args or kwargs) and any(map(private.is_foreign, (*args, *kwargs.values()))):
             args = [private.adopt(value) for value in args]
             kwargs = {name: private.adopt(value) for name, value in kwargs.items()}
             reads_originals = True
@@ -139,7 +147,11 @@ class Replica:
         try:
             with private:
                 result = call_unaliased(function, args, kwargs)
-            return map_outputs(function, result, private.give_back)
+            return (
+                map_outputs(function, result, private.give_back)
+                if self._returns_gpu[index]
+                else result
+            )
         finally:
             if reads_originals:  # so that the caller may change or free them now
                 private.finish()
