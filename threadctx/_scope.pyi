@@ -45,9 +45,7 @@ def call_bound(
 def resume_bound(
     binding: Binding, held: list[Binding], resume: Callable[[Any], _Result], value: object
 ) -> _Result: ...
+def task_binding() -> Binding | None: ...
 def run_task(
-    binding: Binding | None,
-    function: Callable[..., _Result],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
+    binding: Binding | None, function: Callable[..., _Result], /, *args: Any, **kwargs: Any
 ) -> _Result: ...

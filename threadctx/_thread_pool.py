@@ -10,7 +10,7 @@ from itertools import count
 from typing import Any, TypeVar
 
 from threadctx import _entries
-from threadctx._scope import Binding, current_binding, run_task
+from threadctx._scope import Binding, current_binding, run_task, task_binding
 from threadctx._streams import StreamTask
 from threadctx._targets import parse_many
 
@@ -54,8 +54,8 @@ class GpuThreadPoolExecutor(ThreadPoolExecutor):
         if self._private_streams:
             fn, args, kwargs = StreamTask(self._bindings).run, (fn, args, kwargs), {}
         if self._bindings:
-            return _submit(self, _run_on_own_device, fn, args, kwargs)
-        return _submit(self, run_task, current_binding(), fn, args, kwargs)
+            return _submit(self, _run_on_own_device, fn, *args, **kwargs)
+        return _submit(self, run_task, task_binding(), fn, *args, **kwargs)
 
 
 def _start_worker(
@@ -67,10 +67,8 @@ def _start_worker(
     _entries.unbind_thread()  # inherit_in_threads() may have bound it
     _worker.binding = bindings[next(turns) % len(bindings)]
     if initializer is not None:
-        run_task(_worker.binding, initializer, initargs, {})
+        run_task(_worker.binding, initializer, *initargs)
 
 
-def _run_on_own_device(
-    fn: Callable[..., _Result], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> _Result:
-    return run_task(_worker.binding, fn, args, kwargs)
+def _run_on_own_device(fn: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> _Result:
+    return run_task(_worker.binding, fn, *args, **kwargs)

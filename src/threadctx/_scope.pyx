@@ -20,6 +20,7 @@ cdef extern from "quick_method.h":
 
 cdef object parse_target, decorate, preferred_target, task_failed
 cdef dict parsed = {}  # exact str or int -> Target
+cdef dict task_bindings = {}  # the Target of a GPU's primary context -> Binding
 cdef enum:
     MOST_PARSED = 1024
 
@@ -200,18 +201,33 @@ cpdef Binding gpu_context(target):
 
 def current_binding():
     """A Binding for what this thread uses now, or None."""
+    cdef Target target = current_target()
+    return bind(target) if target is not None else None
+
+
+def task_binding():
+    """The same, for run_task alone. A queue of new objects would keep the collector busy."""
+    cdef Target target = current_target()
+    if target is None:
+        return None
+    if not target.primary or target.owner is not None:
+        return bind(target)
+    return task_bindings.get(target) or task_bindings.setdefault(target, bind(target))
+
+
+cdef Target current_target():
     cdef CUcontext context = peek()
     cdef Entry top = top_entry()
     if imported_libraries():
         preferred = preferred_target(<uintptr_t>context or None)
         if preferred is not None:
-            return bind(preferred)
+            return preferred
     if top is not None and top.target.context == context:
-        return bind(top.target)
+        return top.target
     if context == NULL:
         return None
     ensure_ready()
-    return bind(target_of(context))
+    return target_of(context)
 
 
 def bind_for_good(Binding binding):
@@ -266,7 +282,7 @@ def resume_bound(Binding binding, list held, resume, value):
         leave(entry, failed)
 
 
-def run_task(Binding binding, function, tuple args, dict kwargs):
+def run_task(Binding binding, function, /, *args, **kwargs):
     """Run a pool's task in `binding`, or with no context, whatever the last task left behind."""
     cdef Entry entry = top_entry()
     if entry is not None and entry.kind == IDLE:
