@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from threading import local
 from types import TracebackType
 from typing import Any, TypeVar, final
 
@@ -26,6 +27,14 @@ class Binding:
     def __copy__(self) -> Binding: ...
     def __deepcopy__(self, memo: object) -> Binding: ...
 
+@final
+class BoundByInstance:
+    def __init__(
+        self, method: Callable[..., Any], choose: Callable[[Any], Binding | None]
+    ) -> None: ...
+    def __get__(self, instance: object, owner: type | None = None, /) -> Callable[..., Any]: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
 def connect(
     *,
     parse: Callable[[object], Target],
@@ -47,5 +56,5 @@ def resume_bound(
 ) -> _Result: ...
 def task_binding() -> Binding | None: ...
 def run_task(
-    binding: Binding | None, function: Callable[..., _Result], /, *args: Any, **kwargs: Any
+    where: Binding | local | None, function: Callable[..., _Result], /, *args: Any, **kwargs: Any
 ) -> _Result: ...

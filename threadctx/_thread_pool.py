@@ -53,9 +53,8 @@ class GpuThreadPoolExecutor(ThreadPoolExecutor):
     def submit(self, fn: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> Future[_Result]:
         if self._private_streams:
             fn, args, kwargs = StreamTask(self._bindings).run, (fn, args, kwargs), {}
-        if self._bindings:
-            return _submit(self, _run_on_own_device, fn, *args, **kwargs)
-        return _submit(self, run_task, task_binding(), fn, *args, **kwargs)
+        where = _worker if self._bindings else task_binding()
+        return _submit(self, run_task, where, fn, *args, **kwargs)
 
 
 def _start_worker(
@@ -68,7 +67,3 @@ def _start_worker(
     _worker.binding = bindings[next(turns) % len(bindings)]
     if initializer is not None:
         run_task(_worker.binding, initializer, *initargs)
-
-
-def _run_on_own_device(fn: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> _Result:
-    return run_task(_worker.binding, fn, *args, **kwargs)

@@ -35,5 +35,6 @@ cdef Entry top_entry()
 cdef void *current_task() noexcept
 cdef Entry open_entry(object binding, Target target, Kind kind)
 cdef bint close_plain_block(object binding) noexcept
+cdef bint reopen_plain(Entry entry, Target target) noexcept
 cdef int close_through(Entry entry) except -1
 cdef int clear_stack() except -1

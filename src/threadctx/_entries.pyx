@@ -4,7 +4,7 @@ cimport cython
 from cpython.ref cimport PyObject
 from libc.stdint cimport uintptr_t
 
-from threadctx._cuda cimport CUDA_SUCCESS, api, check, peek
+from threadctx._cuda cimport CUDA_SUCCESS, api, check, identify, peek
 from threadctx._repair cimport rebuild_stack
 from threadctx._steps cimport Step, thread_is_tidy
 
@@ -144,6 +144,23 @@ cdef bint close_plain_block(object binding) noexcept:
             or api.cuCtxGetCurrent(&current) != CUDA_SUCCESS or current != entry.previous):
         return False
     set_top(<ThreadState>tc_this_thread, entry.below)
+    return True
+
+
+cdef bint reopen_plain(Entry entry, Target target) noexcept:
+    """Leave and enter again in one go, if `entry` is alone, has no steps, and is in balance."""
+    cdef CUcontext current
+    cdef unsigned long long serial
+    if (entry is not top_entry() or entry.below is not None or entry.previous != NULL
+            or entry.entered or entry.target is not target or not target.primary
+            or entry.generation != api.generation or not target.known_to_need_no_steps()):
+        return False
+    if (identify(target.context, &serial) != CUDA_SUCCESS
+            or api.cuCtxPopCurrent(&entry.popped) != CUDA_SUCCESS
+            or api.cuCtxGetCurrent(&current) != CUDA_SUCCESS or current != NULL
+            or api.cuCtxPushCurrent(target.context) != CUDA_SUCCESS):
+        return False
+    entry.popped = NULL
     return True
 
 

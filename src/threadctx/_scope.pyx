@@ -8,11 +8,15 @@ from libc.stdint cimport uintptr_t
 from threadctx._cuda cimport CUcontext, ensure_ready, peek
 from threadctx._entries cimport (
     ABANDONED, BLOCK, BOUND_INSIDE, CALL, IDLE, LASTING, LEFT_OPEN, UNBALANCED, Entry,
-    clear_stack, close_plain_block, close_through, current_task, open_entry, top_entry,
+    clear_stack, close_plain_block, close_through, current_task, open_entry, reopen_plain,
+    top_entry,
 )
 from threadctx._target cimport Target, imported_libraries, target_of
 
 from threadctx import _errors
+
+cdef extern from "Python.h":
+    object PyMethod_New(object function, object instance)
 
 cdef extern from "quick_method.h":
     ctypedef object (*QuickCall)(object, PyObject *const *)
@@ -245,7 +249,7 @@ def bind_for_good(Binding binding):
             raise
 
 
-def call_bound(Binding binding, function, tuple args, dict kwargs):
+cpdef call_bound(Binding binding, function, tuple args, dict kwargs):
     cdef Entry entry = open_entry(binding, binding._target, CALL)
     try:
         result = function(*args, **kwargs)
@@ -254,6 +258,31 @@ def call_bound(Binding binding, function, tuple args, dict kwargs):
         raise
     leave(entry, False)
     return result
+
+
+@cython.final
+cdef class BoundByInstance:
+    """Wraps a method so that it runs in the Binding, or None, that `choose(instance)` gives.
+
+    The choice is kept in the instance.
+    """
+
+    cdef object method, choose
+    cdef dict __dict__
+
+    def __init__(self, method, choose):
+        self.method, self.choose = method, choose
+
+    def __get__(self, instance, owner):
+        return self if instance is None else PyMethod_New(self, instance)
+
+    def __call__(self, *args, **kwargs):
+        binding = getattr(args[0], "_threadctx_binding", self)
+        if binding is self:
+            binding = args[0]._threadctx_binding = self.choose(args[0])
+        if binding is None:
+            return self.method(*args, **kwargs)
+        return call_bound(binding, self.method, args, kwargs)
 
 
 def resume_bound(Binding binding, list held, resume, value):
@@ -282,14 +311,22 @@ def resume_bound(Binding binding, list held, resume, value):
         leave(entry, failed)
 
 
-def run_task(Binding binding, function, /, *args, **kwargs):
-    """Run a pool's task in `binding`, or with no context, whatever the last task left behind."""
+def run_task(where, function, /, *args, **kwargs):
+    """Run a pool's task, whatever the last one left behind.
+
+    `where` is a Binding, None for no context, or a thread-local object that has a `.binding`.
+    """
+    cdef Binding binding = where if where is None or type(where) is Binding else where.binding
     cdef Entry entry = top_entry()
-    if entry is not None and entry.kind == IDLE:
-        close_through(entry)
-    if binding is None:
-        return run_unbound(function, args, kwargs)
-    entry = open_entry(binding, binding._target, CALL)
+    cdef bint idle = entry is not None and entry.kind == IDLE
+    if idle and binding is not None and reopen_plain(entry, binding._target):
+        entry.kind = CALL
+    else:
+        if idle:
+            close_through(entry)
+        if binding is None:
+            return run_unbound(function, args, kwargs)
+        entry = open_entry(binding, binding._target, CALL)
     cdef bint failed = False
     try:
         return function(*args, **kwargs)
@@ -298,12 +335,15 @@ def run_task(Binding binding, function, /, *args, **kwargs):
         task_failed(error)
         raise
     finally:
-        leave(entry, failed)
         # The pool drops the task's arguments and runs callbacks later; they may need the context.
-        try:
-            open_entry(binding, binding._target, IDLE)
-        except Exception:
-            pass  # the task destroyed it
+        if reopen_plain(entry, binding._target):
+            entry.kind = IDLE
+        else:
+            leave(entry, failed)
+            try:
+                open_entry(binding, binding._target, IDLE)
+            except Exception:
+                pass  # the task destroyed it
 
 
 cdef object run_unbound(function, tuple args, dict kwargs):

@@ -18,6 +18,7 @@ cdef class Target:
 
     cdef Target activate(self)
     cdef tuple steps(self)
+    cdef bint known_to_need_no_steps(self) noexcept
 
 cdef unsigned imported_libraries() except? 0xffffffff
 cdef Target target_of(CUcontext context)

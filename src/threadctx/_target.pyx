@@ -123,6 +123,9 @@ cdef class Target:
             self.last_steps, self.steps_at = steps, modules_version()
         return <tuple>steps
 
+    cdef bint known_to_need_no_steps(self) noexcept:
+        return self.steps_at == modules_version() and not self.last_steps
+
 
 def for_device(index):
     """The primary context of a GPU. Initialises nothing."""

@@ -18,10 +18,11 @@ class PygpuAdapter(Adapter):
             return None
         return sharing.target_for(thing)
 
-    def step(self, target: Target) -> Step:
+    def step(self, target: Target) -> Step | None:
         sharing.share_all()
-        is_named_context = isinstance(target.owner, self.library.gpuarray.GpuContext)
-        return Notify(theano.bind_functions if is_named_context else theano.entry_check(target))
+        if isinstance(target.owner, self.library.gpuarray.GpuContext):
+            return None
+        return Notify(theano.entry_check(target))
 
     def preferred_target(self, handle: int | None) -> Target | None:
         if _entries.is_bound():

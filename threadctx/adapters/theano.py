@@ -10,13 +10,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from threadctx._errors import ThreadCtxError
-from threadctx._scope import Binding, call_bound, gpu_context
+from threadctx._scope import Binding, BoundByInstance, gpu_context
 from threadctx._target import Target
 from threadctx._theano_flags import parse_contexts
 
 # Their ops call cuDNN, MAGMA, cuSOLVER, warp-ctc or cuFFT in whatever context is current.
 _DIRECT_MODULES = {f"theano.gpuarray.{name}" for name in ("ctc", "dnn", "fft", "linalg")}
-_UNKNOWN = object()
 
 _functions_are_bound = False
 _checked_devices: set[int] = set()
@@ -71,17 +70,7 @@ def bind_functions() -> None:
         return
     _functions_are_bound = True
     call = function_class.__call__
-
-    @functools.wraps(call)
-    def bound_call(*args: Any, **kwargs: Any) -> Any:
-        binding = getattr(args[0], "_threadctx_binding", _UNKNOWN)
-        if binding is _UNKNOWN:
-            binding = args[0]._threadctx_binding = binding_for(args[0])
-        if binding is None:
-            return call(*args, **kwargs)
-        return call_bound(binding, call, args, kwargs)  # type: ignore[arg-type]
-
-    function_class.__call__ = bound_call
+    function_class.__call__ = functools.update_wrapper(BoundByInstance(call, binding_for), call)
 
 
 def inner_functions(op: Any) -> dict[str, Any]:
