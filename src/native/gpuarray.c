@@ -58,6 +58,13 @@ static int wait_then_read(void *to, Buffer *from, size_t offset, size_t size) {
     return buffer_read(to, from, offset, size);
 }
 
+/* A transfer waits on the source's write event, which a single-stream context never records. */
+static int wait_then_transfer(Buffer *to, size_t at, Buffer *from, size_t start, size_t size) {
+    if (from->context->stream == from->context->copy_stream)
+        driver->cuStreamSynchronize(from->context->stream);
+    return buffer_transfer(to, at, from, start, size);
+}
+
 #define INSTALL_BUFFER(type, name, ...) bound_buffer.name = buffer_##name;
 #define INSTALL_BLAS(type, name, ...) bound_blas.name = blas_##name;
 #define INSTALL_COMM(type, name, ...) bound_comm.name = comm_##name;
@@ -68,6 +75,7 @@ static void build_tables(const GaContext *context) {
         bound_buffer = real_buffer = *(const BufferOps *)context->buffer_ops;
         BUFFER_OPS(INSTALL_BUFFER, SKIP)
         bound_buffer.read = wait_then_read;
+        bound_buffer.transfer = wait_then_transfer;
     }
     if (context->blas_ops && !bound_blas.setup) {
         bound_blas = real_blas = *(const BlasOps *)context->blas_ops;

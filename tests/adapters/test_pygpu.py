@@ -133,6 +133,23 @@ def test_transfers_between_shared_contexts_stay_off_the_host():
     np.testing.assert_array_equal(moved, np.arange(9.0))
 
 
+@pytest.mark.simulated_gpus(2)
+def test_a_transfer_waits_for_a_single_stream_source():
+    import pygpu
+
+    from threadctx.testing import inject_error
+
+    source = pygpu.array(np.arange(9.0), context=pygpu.init("cuda0", single_stream=True))
+    other = pygpu.init("cuda1")
+
+    def waits():
+        with inject_error("cuStreamSynchronize", 999) as wait:
+            source.transfer(other)
+        return wait.raised
+
+    assert (waits(), gpu_context(0)(waits)()) == (0, 1)
+
+
 @pytest.mark.any_gpu
 @pytest.mark.no_leaked_context
 def test_first_imported_inside_a_scope():

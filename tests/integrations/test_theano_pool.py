@@ -301,6 +301,15 @@ def test_a_private_stream_waits_for_an_update_queued_while_idle():
 
 
 @pytest.mark.real_gpu
+def test_a_result_left_on_the_gpu_is_complete():
+    theano = start("cuda")
+    x, heavy = theano.tensor.fscalar(), theano.shared(np.ones((8192, 8192), "float32"))
+    slow = (theano.dot(heavy, heavy)[:2, :2] * x).transfer(None)
+    pool = FunctionPool(theano.function([x], slow), 1, private_streams=True)
+    assert [np.asarray(pool(n)).max() for n in range(1, 4)] == [8192, 2 * 8192, 3 * 8192]
+
+
+@pytest.mark.real_gpu
 def test_a_graph_over_two_contexts():
     theano = import_theano("contexts=a->cuda0;b->cuda")
     x = theano.tensor.fvector()
