@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import runpy
 import sys
 from collections.abc import Sequence
 
 import threadctx
+from threadctx._run_as_main import run_as_main
 from threadctx.testing._simulator import MOST_GPUS, simulated_env
 
 
@@ -75,25 +75,8 @@ def _run(options: argparse.Namespace) -> int:
         except threadctx.ThreadCtxError as error:
             options.parser.exit(2, f"threadctx run: {error}\n")
     threadctx.inherit_in_threads()
-    sys.argv = words
-    folder = os.getcwd() if is_module else os.path.dirname(os.path.realpath(words[0]))
-    sys.path[: 0 if getattr(sys.flags, "safe_path", False) else 1] = [folder]
-    _run_as_main(words[0], is_module)
+    run_as_main(words, is_module)
     return 0
-
-
-def _run_as_main(name: str, is_module: bool) -> None:
-    """runpy's public functions take `__main__` back on return, while threads may still need it."""
-    main_module = sys.modules["__main__"] = type(sys)("__main__")
-    if is_module:
-        runpy._run_module_as_main(name)  # type: ignore[attr-defined]
-    elif os.path.isdir(name) or not name.endswith(".py"):
-        runpy.run_path(name, run_name="__main__")
-    else:
-        main_module.__file__ = os.path.abspath(name)
-        with open(name, "rb") as source:
-            code = compile(source.read(), main_module.__file__, "exec", dont_inherit=True)
-        exec(code, vars(main_module))
 
 
 def _simulate(options: argparse.Namespace) -> int:

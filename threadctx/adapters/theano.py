@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from threadctx._errors import ThreadCtxError
 from threadctx._scope import Binding, BoundByInstance, gpu_context
 from threadctx._target import Target
 from threadctx._theano_flags import parse_contexts
-
-# Their ops call cuDNN, MAGMA, cuSOLVER, warp-ctc or cuFFT in whatever context is current.
-_DIRECT_MODULES = {f"theano.gpuarray.{name}" for name in ("ctc", "dnn", "fft", "linalg")}
+from threadctx.adapters._theano_graphs import all_nodes, calls_cuda_directly, is_on_gpu
 
 _functions_are_bound = False
 _checked_devices: set[int] = set()
@@ -73,40 +70,10 @@ def bind_functions() -> None:
     function_class.__call__ = functools.update_wrapper(BoundByInstance(call, binding_for), call)
 
 
-def inner_functions(op: Any) -> dict[str, Any]:
-    """The compiled functions that an op, such as scan, keeps in its attributes."""
-    function_class = sys.modules["theano.compile.function_module"].Function
-    attributes = getattr(op, "__dict__", {})
-    return {name: value for name, value in attributes.items() if isinstance(value, function_class)}
-
-
-def all_nodes(function: Any) -> Iterator[Any]:
-    for node in function.maker.fgraph.toposort():
-        yield node
-        for inner in inner_functions(node.op).values():
-            yield from all_nodes(inner)
-
-
-def is_on_gpu(variable: Any) -> bool:
-    return getattr(variable.type, "context_name", "cpu") != "cpu"
-
-
 def cuda_contexts_of(variables: Any) -> list[Any]:
     named = contexts()
     names = [variable.type.context_name for variable in variables if is_on_gpu(variable)]
     return list(dict.fromkeys(named[name] for name in names if named[name].kind == b"cuda"))
-
-
-def calls_cuda_directly(op: Any) -> bool:
-    if any(base.__module__ in _DIRECT_MODULES for base in type(op).__mro__):
-        return True
-    if type(op).__module__.startswith("theano."):
-        return False
-    try:
-        source = inspect.getsource(type(op))
-    except (OSError, TypeError):
-        source = ""
-    return "cuda_enter" in source + "".join(getattr(op, "func_codes", ()))
 
 
 def binding_for(function: Any) -> Binding | None:

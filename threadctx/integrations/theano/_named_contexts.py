@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from threadctx.adapters.theano import is_on_gpu
+from threadctx.adapters._theano_graphs import is_on_gpu
 
 
 def mend_optimizer() -> None:

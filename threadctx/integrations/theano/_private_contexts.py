@@ -8,7 +8,8 @@ from typing import Any
 from threadctx import _gpuarray, _stream_calls
 from threadctx._errors import ThreadCtxError
 from threadctx._scope import gpu_context
-from threadctx.adapters import theano as adapter
+from threadctx.adapters._theano_graphs import all_nodes, calls_cuda_directly
+from threadctx.adapters.theano import cuda_contexts_of
 
 
 class _StandIns(threading.local):
@@ -31,16 +32,16 @@ class _Registry(dict[Any, Any]):
 
 def prepare_contexts(functions: list[Any], private_streams: bool) -> list[Any]:
     """The contexts that each copy must replace with its own."""
-    nodes = [node for function in functions for node in adapter.all_nodes(function)]
+    nodes = [node for function in functions for node in all_nodes(function)]
     variables = [variable for node in nodes for variable in node.inputs + node.outputs]
     variables += [variable for function in functions for variable in function.maker.fgraph.inputs]
-    contexts = adapter.cuda_contexts_of(variables)
+    contexts = cuda_contexts_of(variables)
     if not private_streams:
         for context in contexts:
             if len(_gpuarray.streams(context.ptr)) == 1:
                 _gpuarray.wait_before_reads(context.ptr)
         return []
-    direct = sorted({type(n.op).__name__ for n in nodes if adapter.calls_cuda_directly(n.op)})
+    direct = sorted({type(n.op).__name__ for n in nodes if calls_cuda_directly(n.op)})
     if contexts and direct:
         raise ThreadCtxError(
             f"private_streams cannot serve a graph with {', '.join(direct)}: cuDNN, solver and FFT "

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from threadctx._errors import ThreadCtxError
-from threadctx.adapters.theano import inner_functions
+from threadctx.adapters._theano_graphs import inner_functions
 
 Cell = list[Any]  # Theano keeps a variable's value in a list of one, which functions share
 
