@@ -234,3 +234,15 @@ def test_a_launch_on_the_simulator_is_refused(pycuda):
 
         with pytest.raises(pycuda.Error, match="not supported by the threadctx simulator"):
             pool.submit(gpu_context(0)(launch)).result()
+
+
+@pytest.mark.simulated_gpus(1)
+def test_a_context_detached_under_an_idle_worker(pycuda):
+    with GpuThreadPoolExecutor(1) as pool:
+        with parents_context(pycuda, "private") as context:
+            pool.submit(allocation_context, pycuda).result()
+        context.detach()
+        assert pool.submit(lambda: (pycuda.Context.get_current(), cuda.stack())).result() == (
+            None,
+            [],
+        )
