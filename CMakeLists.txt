@@ -35,7 +35,7 @@ endfunction()
 
 add_extension(_cuda src/native/loader.c)
 add_extension(_gpuarray src/native/gpuarray.c)
-foreach(name _entries _repair _scope _steps _stream_calls _target)
+foreach(name _calls _entries _repair _scope _steps _stream_calls _target)
   add_extension(${name})
 endforeach()
 

@@ -6,7 +6,7 @@ import os
 from _thread import get_native_id
 from itertools import count
 
-from threadctx import _cuda, _entries, _errors, _scope, _target, adapters
+from threadctx import _calls, _cuda, _entries, _errors, _scope, _target, adapters
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -76,11 +76,7 @@ def _decorate(binding: Binding, function: Any) -> Any:
     return decorate(binding, function)
 
 
-_scope.connect(
-    parse=_parse,
-    decorator=_decorate,
-    prefer=adapters.preferred_target,
-    on_task_error=adapters.task_failed,
-)
+_scope.connect(parse=_parse, decorator=_decorate, prefer=adapters.preferred_target)
+_calls.watch_failures(adapters.task_failed)
 _target.watch_libraries(adapters.SCOPED_LIBRARIES, adapters.plan_steps)
 _entries.watch_repairs(adapters.before_repair)

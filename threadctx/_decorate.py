@@ -9,7 +9,8 @@ import types
 from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any
 
-from threadctx._scope import Binding, call_bound, resume_bound
+from threadctx._calls import call_bound, resume_bound
+from threadctx._scope import Binding
 
 
 def decorate(binding: Binding, function: Any) -> Any:

@@ -13,8 +13,9 @@ from multiprocessing.context import BaseContext, SpawnContext, SpawnProcess
 from typing import Any, TypeVar
 
 from threadctx import _children
+from threadctx._calls import run_task
 from threadctx._children import Changes
-from threadctx._scope import Binding, run_task
+from threadctx._scope import Binding
 from threadctx._targets import parse_many
 
 _Result = TypeVar("_Result")

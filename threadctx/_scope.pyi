@@ -1,12 +1,10 @@
 from collections.abc import Callable
-from threading import local
 from types import TracebackType
 from typing import Any, TypeVar, final
 
 from threadctx._target import Target
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_Result = TypeVar("_Result")
 
 @final
 class Binding:
@@ -27,34 +25,12 @@ class Binding:
     def __copy__(self) -> Binding: ...
     def __deepcopy__(self, memo: object) -> Binding: ...
 
-@final
-class BoundByInstance:
-    def __init__(
-        self, method: Callable[..., Any], choose: Callable[[Any], Binding | None]
-    ) -> None: ...
-    def __get__(self, instance: object, owner: type | None = None, /) -> Callable[..., Any]: ...
-    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
-
 def connect(
     *,
     parse: Callable[[object], Target],
     decorator: Callable[[Binding, Any], Any],
     prefer: Callable[[int | None], Target | None],
-    on_task_error: Callable[[BaseException], None],
 ) -> None: ...
 def gpu_context(target: object) -> Binding: ...
 def current_binding() -> Binding | None: ...
 def bind_for_good(binding: Binding) -> None: ...
-def call_bound(
-    binding: Binding,
-    function: Callable[..., _Result],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> _Result: ...
-def resume_bound(
-    binding: Binding, held: list[Binding], resume: Callable[[Any], _Result], value: object
-) -> _Result: ...
-def task_binding() -> Binding | None: ...
-def run_task(
-    where: Binding | local | None, function: Callable[..., _Result], /, *args: Any, **kwargs: Any
-) -> _Result: ...

@@ -10,7 +10,8 @@ from itertools import count
 from typing import Any, TypeVar
 
 from threadctx import _entries
-from threadctx._scope import Binding, current_binding, run_task, task_binding
+from threadctx._calls import run_task, task_binding
+from threadctx._scope import Binding, current_binding
 from threadctx._streams import StreamTask
 from threadctx._targets import parse_many
 

@@ -1,4 +1,4 @@
-"""Bindings, and every way to enter and leave one."""
+"""Bindings: making one, and entering it for a `with` block or for good."""
 
 cimport cython
 from cpython.exc cimport PyErr_WarnEx
@@ -7,32 +7,27 @@ from libc.stdint cimport uintptr_t
 
 from threadctx._cuda cimport CUcontext, ensure_ready, peek
 from threadctx._entries cimport (
-    ABANDONED, BLOCK, BOUND_INSIDE, CALL, IDLE, LASTING, LEFT_OPEN, UNBALANCED, Entry,
-    clear_stack, close_plain_block, close_through, current_task, open_entry, reopen_plain,
-    top_entry,
+    ABANDONED, BLOCK, BOUND_INSIDE, CALL, LASTING, LEFT_OPEN, UNBALANCED, Entry,
+    close_plain_block, close_through, current_task, open_entry, top_entry,
 )
 from threadctx._target cimport Target, imported_libraries, target_of
 
 from threadctx import _errors
 
-cdef extern from "Python.h":
-    object PyMethod_New(object function, object instance)
-
 cdef extern from "quick_method.h":
     ctypedef object (*QuickCall)(object, PyObject *const *)
     int tc_quicken(object kind, const char *name, QuickCall call, Py_ssize_t arguments) except -1
 
-cdef object parse_target, decorate, preferred_target, task_failed
+cdef object parse_target, decorate, preferred_target
 cdef dict parsed = {}  # exact str or int -> Target
-cdef dict task_bindings = {}  # the Target of a GPU's primary context -> Binding
 cdef enum:
     MOST_PARSED = 1024
 
 
-def connect(*, parse, decorator, prefer, on_task_error):
+def connect(*, parse, decorator, prefer):
     """Receive the parts that are written in Python, which import this module."""
-    global parse_target, decorate, preferred_target, task_failed
-    parse_target, decorate, preferred_target, task_failed = parse, decorator, prefer, on_task_error
+    global parse_target, decorate, preferred_target
+    parse_target, decorate, preferred_target = parse, decorator, prefer
 
 
 @cython.final
@@ -43,10 +38,6 @@ cdef class Binding:
     Get one from `gpu_context()` or `capture()`. It is immutable and re-entrant, and threads may
     share it. Entering it initialises CUDA; making it and decorating with it do not.
     """
-
-    cdef readonly Target _target
-    cdef bint left_elsewhere
-    cdef object __weakref__
 
     def __init__(self):
         raise TypeError("Get a Binding from gpu_context(target) or capture().")
@@ -117,7 +108,7 @@ tc_quicken(Binding, "__enter__", enter_block, 0)
 tc_quicken(Binding, "__exit__", leave_block, 3)
 
 
-cdef inline Binding bind(Target target):
+cdef Binding bind(Target target):
     # Always a new object: it is how a `with` block finds its own entry again.
     cdef Binding binding = Binding.__new__(Binding)
     binding._target = target
@@ -143,7 +134,7 @@ cdef int report(int faults, bint body_raised) except -1:
     return 0
 
 
-cdef inline int leave(Entry entry, bint body_raised) except -1:
+cdef int leave(Entry entry, bint body_raised) except -1:
     cdef int faults
     try:
         faults = close_through(entry)
@@ -209,16 +200,6 @@ def current_binding():
     return bind(target) if target is not None else None
 
 
-def task_binding():
-    """The same, for run_task alone. A queue of new objects would keep the collector busy."""
-    cdef Target target = current_target()
-    if target is None:
-        return None
-    if not target.primary or target.owner is not None:
-        return bind(target)
-    return task_bindings.get(target) or task_bindings.setdefault(target, bind(target))
-
-
 cdef Target current_target():
     cdef CUcontext context = peek()
     cdef Entry top = top_entry()
@@ -247,110 +228,3 @@ def bind_for_good(Binding binding):
         except BaseException:
             open_entry(top.binding, top.target, LASTING)
             raise
-
-
-cpdef call_bound(Binding binding, function, tuple args, dict kwargs):
-    cdef Entry entry = open_entry(binding, binding._target, CALL)
-    try:
-        result = function(*args, **kwargs)
-    except BaseException:
-        leave(entry, True)
-        raise
-    leave(entry, False)
-    return result
-
-
-@cython.final
-cdef class BoundByInstance:
-    """Wraps a method so that it runs in the Binding, or None, that `choose(instance)` gives.
-
-    The choice is kept in the instance.
-    """
-
-    cdef object method, choose
-    cdef dict __dict__
-
-    def __init__(self, method, choose):
-        self.method, self.choose = method, choose
-
-    def __get__(self, instance, owner):
-        return self if instance is None else PyMethod_New(self, instance)
-
-    def __call__(self, *args, **kwargs):
-        binding = getattr(args[0], "_threadctx_binding", self)
-        if binding is self:
-            binding = args[0]._threadctx_binding = self.choose(args[0])
-        if binding is None:
-            return self.method(*args, **kwargs)
-        return call_bound(binding, self.method, args, kwargs)
-
-
-def resume_bound(Binding binding, list held, resume, value):
-    """Run a coroutine or generator to its next pause with `resume(value)`.
-
-    `held` carries the `with` blocks that the body is inside across its pauses.
-    """
-    cdef Entry entry = open_entry(binding, binding._target, CALL)
-    cdef Entry inner
-    cdef bint failed = False
-    try:
-        for block in held:
-            open_entry(block, (<Binding>block)._target, BLOCK)
-        return resume(value)
-    except BaseException as error:
-        failed = not isinstance(error, (StopIteration, StopAsyncIteration))
-        raise
-    finally:
-        held.clear()
-        inner = top_entry()
-        while entry.is_open and inner is not entry:
-            if inner.kind == BLOCK:
-                held.insert(0, inner.binding)
-                inner.kind = ABANDONED
-            inner = inner.below
-        leave(entry, failed)
-
-
-def run_task(where, function, /, *args, **kwargs):
-    """Run a pool's task, whatever the last one left behind.
-
-    `where` is a Binding, None for no context, or a thread-local object that has a `.binding`.
-    """
-    cdef Binding binding = where if where is None or type(where) is Binding else where.binding
-    cdef Entry entry = top_entry()
-    cdef bint idle = entry is not None and entry.kind == IDLE
-    if idle and binding is not None and reopen_plain(entry, binding._target):
-        entry.kind = CALL
-    else:
-        if idle:
-            close_through(entry)
-        if binding is None:
-            return run_unbound(function, args, kwargs)
-        entry = open_entry(binding, binding._target, CALL)
-    cdef bint failed = False
-    try:
-        return function(*args, **kwargs)
-    except BaseException as error:
-        failed = True
-        task_failed(error)
-        raise
-    finally:
-        # The pool drops the task's arguments and runs callbacks later; they may need the context.
-        if reopen_plain(entry, binding._target):
-            entry.kind = IDLE
-        else:
-            leave(entry, failed)
-            try:
-                open_entry(binding, binding._target, IDLE)
-            except Exception:
-                pass  # the task destroyed it
-
-
-cdef object run_unbound(function, tuple args, dict kwargs):
-    cdef bint failed = True
-    try:
-        result = function(*args, **kwargs)
-        failed = False
-        return result
-    finally:
-        report(clear_stack() & ~UNBALANCED, failed)

@@ -9,8 +9,9 @@ from typing import Any
 
 from threadctx import _cuda, _gpuarray
 from threadctx._after_import import after_import
+from threadctx._calls import call_bound
 from threadctx._errors import ThreadCtxError
-from threadctx._scope import call_bound, gpu_context
+from threadctx._scope import gpu_context
 from threadctx._target import Target, for_context
 from threadctx.adapters import theano
 

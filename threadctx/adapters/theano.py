@@ -8,8 +8,9 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from threadctx._calls import BoundByInstance
 from threadctx._errors import ThreadCtxError
-from threadctx._scope import Binding, BoundByInstance, gpu_context
+from threadctx._scope import Binding, gpu_context
 from threadctx._target import Target
 from threadctx._theano_flags import parse_contexts
 from threadctx.adapters._theano_graphs import all_nodes, calls_cuda_directly, is_on_gpu

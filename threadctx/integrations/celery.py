@@ -15,10 +15,11 @@ from celery.app import trace
 from celery.concurrency import prefork
 
 from threadctx import _children
+from threadctx._calls import run_task
 from threadctx._children import Changes
 from threadctx._errors import ForkError, ThreadCtxError
 from threadctx._load_once import load_once
-from threadctx._scope import Binding, run_task
+from threadctx._scope import Binding
 from threadctx._targets import parse_many
 
 __all__ = ["load_once", "use_gpus"]
