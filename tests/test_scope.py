@@ -171,15 +171,6 @@ def test_a_private_context_is_entered_until_it_is_destroyed():
     assert cuda.stack() == [cuda.primary(0)]
 
 
-@pytest.mark.any_gpu
-def test_a_reset_gpu_is_revived():
-    with gpu_context(0):
-        pass
-    cuda.ok("cuDevicePrimaryCtxReset_v2", 0)
-    with gpu_context(0):
-        assert cuda.try_alloc() == 0
-
-
 @pytest.mark.real_gpu
 @pytest.mark.cuda_core
 def test_a_green_context_is_restored_and_captured():

@@ -42,7 +42,7 @@ static PyObject *quick_call(PyObject *callable, PyObject *const *arguments, size
 static inline PyObject *quick_new(PyObject *target, QuickCall call, Py_ssize_t argument_count) {
     QuickMethod *method;
     if (spare_method_count)
-        PyObject_Init((PyObject *)(method = spare_methods[--spare_method_count]), &QuickMethodType);
+        Py_SET_REFCNT((PyObject *)(method = spare_methods[--spare_method_count]), 1);
     else if (!(method = PyObject_New(QuickMethod, &QuickMethodType)))
         return NULL;
     Py_INCREF(target);

@@ -3,8 +3,8 @@
 cimport cython
 
 from threadctx._entries cimport (
-    ABANDONED, BLOCK, CALL, IDLE, UNBALANCED, Entry, clear_stack, close_through, open_entry,
-    reopen_plain, top_entry,
+    ABANDONED, BLOCK, CALL, IDLE, UNBALANCED, Entry, clear_stack, close_through, close_usual_call,
+    open_entry, reopen_plain, top_entry,
 )
 from threadctx._scope cimport Binding, bind, current_target, leave, report
 from threadctx._target cimport Target
@@ -22,14 +22,18 @@ def watch_failures(callback):
     task_failed = callback
 
 
+cdef inline int leave_call(Entry entry, bint body_raised) except -1:
+    return 0 if close_usual_call(entry) else leave(entry, body_raised)
+
+
 cpdef call_bound(Binding binding, function, tuple args, dict kwargs):
     cdef Entry entry = open_entry(binding, binding._target, CALL)
     try:
         result = function(*args, **kwargs)
     except BaseException:
-        leave(entry, True)
+        leave_call(entry, True)
         raise
-    leave(entry, False)
+    leave_call(entry, False)
     return result
 
 
@@ -81,7 +85,7 @@ def resume_bound(Binding binding, list held, resume, value):
                 held.insert(0, inner.binding)
                 inner.kind = ABANDONED
             inner = inner.below
-        leave(entry, failed)
+        leave_call(entry, failed)
 
 
 def task_binding():
@@ -105,7 +109,7 @@ def run_task(where, function, /, *args, **kwargs):
     if idle and binding is not None and reopen_plain(entry, binding._target):
         entry.kind = CALL
     else:
-        if idle:
+        if idle and not close_usual_call(entry):
             close_through(entry)
         if binding is None:
             return run_unbound(function, args, kwargs)
@@ -122,7 +126,7 @@ def run_task(where, function, /, *args, **kwargs):
         if reopen_plain(entry, binding._target):
             entry.kind = IDLE
         else:
-            leave(entry, failed)
+            leave_call(entry, failed)
             try:
                 open_entry(binding, binding._target, IDLE)
             except Exception:

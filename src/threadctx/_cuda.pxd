@@ -61,9 +61,21 @@ cdef extern from "loader.h" nogil:
 
 cdef Driver *api
 
-cdef int check(CUresult result, const char *call) except -1
+cdef int raise_error(CUresult result, const char *call) except -1
 cdef int ensure_ready() except -1
 cdef CUcontext retain_primary(object index) except NULL
-cdef CUresult identify(CUcontext context, unsigned long long *serial) noexcept nogil
 cdef CUresult push_if_alive(CUcontext context) noexcept nogil
 cdef CUcontext peek() except? NULL
+
+
+cdef inline int check(CUresult result, const char *call) except -1:
+    return 0 if result == CUDA_SUCCESS else raise_error(result, call)
+
+
+cdef inline CUresult identify(CUcontext context, unsigned long long *serial) noexcept nogil:
+    """Fails for a destroyed context. `serial` differs when a new one has taken its address."""
+    cdef unsigned version
+    if api.cuCtxGetId != NULL:
+        return api.cuCtxGetId(context, serial)
+    serial[0] = 0
+    return api.cuCtxGetApiVersion(context, &version)

@@ -17,11 +17,9 @@ api = tc_driver()
 cdef dict retained = {}  # device index -> handle; never released
 
 
-cdef int check(CUresult result, const char *call) except -1:
+cdef int raise_error(CUresult result, const char *call) except -1:
     cdef const char *name = NULL
     cdef const char *text = NULL
-    if result == CUDA_SUCCESS:
-        return 0
     if api.forked_late:
         raise _errors.fork_error()
     api.cuGetErrorName(result, &name)
@@ -70,15 +68,6 @@ cdef CUdevice device_number(object index) except -1:
     if index >= count:
         raise _errors.device_error(f"There is no GPU number {index}", query_devices())
     return index
-
-
-cdef CUresult identify(CUcontext context, unsigned long long *serial) noexcept nogil:
-    """Fails for a destroyed context. `serial` differs when a new one has taken its address."""
-    cdef unsigned version
-    if api.cuCtxGetId != NULL:
-        return api.cuCtxGetId(context, serial)
-    serial[0] = 0
-    return api.cuCtxGetApiVersion(context, &version)
 
 
 cdef CUresult push_if_alive(CUcontext context) noexcept nogil:

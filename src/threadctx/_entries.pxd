@@ -30,11 +30,14 @@ cdef class Entry:
     cdef tuple steps
     cdef Py_ssize_t entered  # how many of them
     cdef object saved
+    cdef bint step_repaired
+    cdef object step_error
 
 cdef Entry top_entry()
 cdef void *current_task() noexcept
 cdef Entry open_entry(object binding, Target target, Kind kind)
-cdef bint close_plain_block(object binding) noexcept
+cdef bint close_usual_block(object binding) noexcept
+cdef bint close_usual_call(Entry entry) noexcept
 cdef bint reopen_plain(Entry entry, Target target) noexcept
 cdef int close_through(Entry entry) except -1
 cdef int clear_stack() except -1

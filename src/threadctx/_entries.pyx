@@ -4,9 +4,10 @@ cimport cython
 from cpython.ref cimport PyObject
 from libc.stdint cimport uintptr_t
 
-from threadctx._cuda cimport CUDA_SUCCESS, api, check, identify, peek
+from threadctx._cuda cimport CUDA_SUCCESS, api, check, peek
 from threadctx._repair cimport rebuild_stack
 from threadctx._steps cimport Step, thread_is_tidy
+from threadctx._target cimport is_as_last_entered
 
 import atexit
 import os
@@ -48,6 +49,7 @@ cdef class Status:
 @cython.no_gc
 cdef class ThreadState:
     cdef Entry top
+    cdef Entry spare  # making one for each scope would be a tenth of its cost
     cdef Status status
     cdef object ident
 
@@ -66,17 +68,15 @@ cdef class ThreadState:
             self.top = self.top.below
 
 
-cdef inline ThreadState thread_state():
+cdef PyObject *start_thread_state() except NULL:
     global tc_this_thread
-    if tc_this_thread != NULL:
-        return <ThreadState>tc_this_thread
     cdef ThreadState state = ThreadState.__new__(ThreadState)
     state.ident, state.status = get_ident(), Status.__new__(Status)
     state.status.device = -1
     (<dict>PyThreadState_GetDict())["threadctx"] = state
     statuses[state.ident] = state.status
     tc_this_thread = <PyObject *>state
-    return state
+    return tc_this_thread
 
 
 cdef Entry top_entry():
@@ -89,76 +89,131 @@ cdef void *current_task() noexcept:
 
 
 cdef inline void set_top(ThreadState state, Entry entry) noexcept:
+    cdef PyObject *bound = <PyObject *>entry  # borrowed, to spare the reference counts
+    while bound != <PyObject *>None and (<Entry>bound).target.index < 0:
+        bound = <PyObject *>(<Entry>bound).below
+    state.status.device = (<Entry>bound).target.index if bound != <PyObject *>None else -1
     state.top = entry
-    while entry is not None and entry.target.index < 0:
-        entry = entry.below
-    state.status.device = entry.target.index if entry is not None else -1
 
 
 cdef Entry open_entry(object binding, Target target, Kind kind):
-    cdef ThreadState state = thread_state()
-    cdef Entry entry = Entry.__new__(Entry)
-    target = target.activate()
-    entry.binding, entry.target, entry.kind = binding, target, kind
-    entry.task, entry.generation = current_task(), api.generation
+    if is_as_last_entered(target):
+        return push_entry(binding, target, target.last_steps, kind)
+    return prepare_and_push(binding, target.activate(), kind)
+
+
+cdef Entry prepare_and_push(object binding, Target target, Kind kind):
+    return push_entry(binding, target, target.steps() if target.context != NULL else (), kind)
+
+
+cdef inline Entry push_entry(object binding, Target target, tuple steps, Kind kind):
+    cdef PyObject *state = tc_this_thread
+    if state == NULL:
+        state = start_thread_state()
+    cdef Entry entry = (<ThreadState>state).spare
+    if entry is None:
+        entry = Entry.__new__(Entry)
+    else:
+        (<ThreadState>state).spare = None
     if target.context != NULL:
-        entry.steps = target.steps()
         check(api.cuCtxGetCurrent(&entry.previous), "cuCtxGetCurrent")
         check(api.cuCtxPushCurrent(target.context), "cuCtxPushCurrent")
-    entry.below, entry.is_open = state.top, True
-    set_top(state, entry)
-    if entry.steps is not None and len(entry.steps):
-        try:
-            enter_libraries(entry)
-        except BaseException:
+    entry.binding = binding
+    entry.target = target
+    entry.below = (<ThreadState>state).top
+    entry.kind, entry.is_open, entry.popped = kind, True, NULL
+    entry.task, entry.generation = current_task(), api.generation
+    set_top(<ThreadState>state, entry)
+    if len(steps):
+        enter_libraries(entry, steps)
+    return entry
+
+
+cdef int enter_libraries(Entry entry, tuple steps) except -1:
+    cdef CUcontext context = entry.target.context
+    cdef bint entered_all = False
+    entry.steps = steps
+    try:
+        for step in steps:
+            saved = (<Step>step).enter(context, entry.previous)
+            # A chain of pairs, newest first. The usual single step needs none.
+            entry.saved = (saved, entry.saved) if entry.entered else saved
+            entry.entered += 1
+        if not entry.target.primary:  # cudaSetDevice in a step will have evicted it
+            check(api.cuCtxSetCurrent(context), "cuCtxSetCurrent")
+        entered_all = True
+    finally:
+        if not entered_all:
             try:
                 close_through(entry)
             except Exception:
                 pass  # the first error wins
-            raise
-    return entry
-
-
-cdef int enter_libraries(Entry entry) except -1:
-    cdef CUcontext context = entry.target.context
-    for step in entry.steps:
-        saved = (<Step>step).enter(context, entry.previous)
-        # A chain of pairs, newest first. The usual single step needs none.
-        entry.saved = (saved, entry.saved) if entry.entered else saved
-        entry.entered += 1
-    if not entry.target.primary:  # cudaSetDevice in a step will have evicted it
-        check(api.cuCtxSetCurrent(context), "cuCtxSetCurrent")
     return 0
 
 
-cdef bint close_plain_block(object binding) noexcept:
-    """The usual way out: the block is on top, no library has a step, and all is in balance."""
+cdef bint leave_libraries(Entry entry) noexcept:
+    """Undo the steps that remain. Returns whether all went well; `entry` records what did not."""
+    while entry.entered:
+        entry.entered -= 1
+        try:
+            saved = entry.saved
+            if entry.entered:
+                saved, entry.saved = <tuple>saved
+            if (<Step>entry.steps[entry.entered]).leave(saved):
+                entry.step_repaired = True
+        except BaseException as raised:
+            if entry.step_error is None:
+                entry.step_error = raised
+    entry.steps = entry.saved = None
+    return entry.step_error is None and not entry.step_repaired
+
+
+cdef inline bint pop_in_balance(Entry entry) noexcept:
     cdef CUcontext current
-    cdef Entry entry = top_entry()
-    if (entry is None or entry.binding is not binding or entry.kind != BLOCK
-            or entry.entered or entry.target.context == NULL
-            or entry.generation != api.generation or entry.task != current_task()
-            or entry.below is not None and entry.below.kind == ABANDONED):
+    return (api.cuCtxPopCurrent(&entry.popped) == CUDA_SUCCESS
+            and api.cuCtxGetCurrent(&current) == CUDA_SUCCESS and current == entry.previous)
+
+
+cdef inline bint close_usual(ThreadState state, Entry entry) noexcept:
+    """The usual way out: `entry` is on top and all is in balance. The caller must not use it again.
+
+    On False, `close_through` goes on from wherever this stopped.
+    """
+    if (entry.target.context == NULL or entry.generation != api.generation or entry.popped != NULL
+            or entry.below is not None and entry.below.kind == ABANDONED
+            or entry.entered and not leave_libraries(entry)
+            or entry is not state.top or not pop_in_balance(entry)):
         return False
-    if (api.cuCtxPopCurrent(&entry.popped) != CUDA_SUCCESS
-            or api.cuCtxGetCurrent(&current) != CUDA_SUCCESS or current != entry.previous):
-        return False
-    set_top(<ThreadState>tc_this_thread, entry.below)
+    set_top(state, entry.below)
+    entry.below = None
+    entry.target = None
+    entry.binding = None
+    # Last, since dropping those can run a finalizer, which may enter a scope.
+    state.spare = entry
     return True
+
+
+cdef bint close_usual_block(object binding) noexcept:
+    cdef PyObject *state = tc_this_thread
+    if state == NULL:
+        return False
+    cdef Entry entry = (<ThreadState>state).top
+    return (entry is not None and entry.binding is binding and entry.kind == BLOCK
+            and entry.task == current_task() and close_usual(<ThreadState>state, entry))
+
+
+cdef bint close_usual_call(Entry entry) noexcept:
+    return entry is top_entry() and close_usual(<ThreadState>tc_this_thread, entry)
 
 
 cdef bint reopen_plain(Entry entry, Target target) noexcept:
     """Leave and enter again in one go, if `entry` is alone, has no steps, and is in balance."""
-    cdef CUcontext current
-    cdef unsigned long long serial
     if (entry is not top_entry() or entry.below is not None or entry.previous != NULL
             or entry.entered or entry.target is not target or not target.primary
-            or entry.generation != api.generation or not target.known_to_need_no_steps()):
+            or entry.generation != api.generation
+            or not is_as_last_entered(target) or len(target.last_steps)):
         return False
-    if (identify(target.context, &serial) != CUDA_SUCCESS
-            or api.cuCtxPopCurrent(&entry.popped) != CUDA_SUCCESS
-            or api.cuCtxGetCurrent(&current) != CUDA_SUCCESS or current != NULL
-            or api.cuCtxPushCurrent(target.context) != CUDA_SUCCESS):
+    if not pop_in_balance(entry) or api.cuCtxPushCurrent(target.context) != CUDA_SUCCESS:
         return False
     entry.popped = NULL
     return True
@@ -167,24 +222,15 @@ cdef bint reopen_plain(Entry entry, Target target) noexcept:
 cdef int close_top(ThreadState state) except -1:
     """Returns UNBALANCED or 0. The stack is restored even if a library's step raises."""
     cdef Entry entry = state.top
-    cdef int faults = 0
     cdef CUcontext popped = entry.popped, current = NULL
     set_top(state, entry.below)
     entry.is_open = False
     if entry.target.context == NULL or entry.generation != api.generation:
         entry.below = None
         return 0
-    error = None
-    while entry.entered:
-        entry.entered -= 1
-        saved = entry.saved
-        if entry.entered:
-            saved, entry.saved = <tuple>saved
-        try:
-            if (<Step>entry.steps[entry.entered]).leave(saved):
-                faults = UNBALANCED
-        except BaseException as raised:
-            error = raised if error is None else error
+    leave_libraries(entry)
+    cdef int faults = UNBALANCED if entry.step_repaired else 0
+    error, entry.step_error = entry.step_error, None
     if popped == NULL and api.cuCtxPopCurrent(&popped) != CUDA_SUCCESS:
         popped = NULL
     if popped == NULL or api.cuCtxGetCurrent(&current) != CUDA_SUCCESS or current != entry.previous:

@@ -8,7 +8,7 @@ from libc.stdint cimport uintptr_t
 from threadctx._cuda cimport CUcontext, ensure_ready, peek
 from threadctx._entries cimport (
     ABANDONED, BLOCK, BOUND_INSIDE, CALL, LASTING, LEFT_OPEN, UNBALANCED, Entry,
-    close_plain_block, close_through, current_task, open_entry, top_entry,
+    close_through, close_usual_block, current_task, open_entry, top_entry,
 )
 from threadctx._target cimport Target, imported_libraries, target_of
 
@@ -93,15 +93,16 @@ cdef object enter_block(object binding, PyObject *const *arguments):
 
 
 cdef object leave_block(object binding, PyObject *const *arguments):
-    cdef bint body_raised = arguments[0] != <PyObject *>None
-    if close_plain_block(binding):
-        return None
+    if not close_usual_block(binding):
+        leave_unusual_block(<Binding?>binding, arguments[0] != <PyObject *>None)
+
+
+cdef int leave_unusual_block(Binding binding, bint body_raised) except -1:
     cdef Entry top = top_entry()
     if (top is not None and top.binding is binding and top.kind == BLOCK
             and top.task == current_task()):
-        leave(top, body_raised)
-    else:
-        leave_from_below(<Binding?>binding, top, body_raised)
+        return leave(top, body_raised)
+    return leave_from_below(binding, top, body_raised)
 
 
 tc_quicken(Binding, "__enter__", enter_block, 0)

@@ -1,6 +1,19 @@
 cimport cython
 
-from threadctx._cuda cimport CUcontext
+from threadctx._cuda cimport CUDA_SUCCESS, CUcontext, api, identify
+
+cdef extern from *:
+    """
+    #if PY_VERSION_HEX < 0x030E0000 && !defined(Py_GIL_DISABLED)
+    #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+    #define tc_dict_version(dict) (((PyDictObject *)(dict))->ma_version_tag)
+    #else
+    #define tc_dict_version(dict) 0
+    #endif
+    """
+    unsigned long long tc_dict_version(object)
+
+cdef dict modules
 
 @cython.final
 cdef class Target:
@@ -18,7 +31,19 @@ cdef class Target:
 
     cdef Target activate(self)
     cdef tuple steps(self)
-    cdef bint known_to_need_no_steps(self) noexcept
 
 cdef unsigned imported_libraries() except? 0xffffffff
 cdef Target target_of(CUcontext context)
+
+
+cdef inline unsigned long long modules_version() noexcept:
+    """Changes whenever sys.modules does. UNKNOWN on builds of Python that keep no count."""
+    return tc_dict_version(modules)
+
+
+cdef inline bint is_as_last_entered(Target target) noexcept:
+    """Whether its context is still safe to push, and `last_steps` still hold."""
+    cdef unsigned long long serial
+    return (target.steps_at == modules_version() and api.ready
+            and identify(target.context, &serial) == CUDA_SUCCESS
+            and (target.primary or serial == target.serial))

@@ -12,18 +12,7 @@ import sys
 
 from threadctx import _cuda
 
-cdef extern from *:
-    """
-    #if PY_VERSION_HEX < 0x030E0000 && !defined(Py_GIL_DISABLED)
-    #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
-    #define tc_dict_version(dict) (((PyDictObject *)(dict))->ma_version_tag)
-    #else
-    #define tc_dict_version(dict) 0
-    #endif
-    """
-    unsigned long long tc_dict_version(object)
-
-cdef dict modules = sys.modules
+modules = sys.modules
 cdef unsigned long long UNKNOWN = 0, NEVER = 1, libraries_seen_at = NEVER
 cdef unsigned libraries_seen = 0
 cdef tuple library_names = ()
@@ -38,11 +27,6 @@ def watch_libraries(tuple names, planner):
     """`planner(target)` gives the steps for the imported `names`, and whether they may be kept."""
     global library_names, plan_steps
     library_names, plan_steps = names, planner
-
-
-cdef inline unsigned long long modules_version() noexcept:
-    """Changes whenever sys.modules does. UNKNOWN on builds of Python that keep no count."""
-    return tc_dict_version(modules)
 
 
 cdef unsigned imported_libraries() except? 0xffffffff:
@@ -122,9 +106,6 @@ cdef class Target:
         elif modules_version() != UNKNOWN:
             self.last_steps, self.steps_at = steps, modules_version()
         return <tuple>steps
-
-    cdef bint known_to_need_no_steps(self) noexcept:
-        return self.steps_at == modules_version() and not self.last_steps
 
 
 def for_device(index):
