@@ -1,11 +1,29 @@
-/* The least that a scope can cost: the driver's push and pop, called from C. */
-typedef int (*Push)(void *);
-typedef int (*Pop)(void **);
+/* What the driver alone costs, called from C. */
+typedef struct {
+    int (*push)(void *);
+    int (*pop)(void **);
+    int (*get_current)(void **);
+    int (*get_id)(void *, unsigned long long *);
+} Driver;
 
-void push_and_pop(Push push, Pop pop, void *context, int times) {
+/* The least that any scope can do. */
+void push_and_pop(const Driver *driver, void *context, int times) {
     void *popped;
     while (times--) {
-        push(context);
-        pop(&popped);
+        driver->push(context);
+        driver->pop(&popped);
+    }
+}
+
+/* What ours does: it also refuses a destroyed context, and notices an unbalanced body. */
+void checked_push_and_pop(const Driver *driver, void *context, int times) {
+    void *seen;
+    unsigned long long serial;
+    while (times--) {
+        driver->get_id(context, &serial);
+        driver->get_current(&seen);
+        driver->push(context);
+        driver->pop(&seen);
+        driver->get_current(&seen);
     }
 }

@@ -24,16 +24,17 @@ from threadctx import adapters, driver, gpu_context
 ENTRIES = 5_000
 
 
-def floor() -> Callable[[], float]:
+def floor(name: str) -> Callable[[], float]:
     with tempfile.TemporaryDirectory() as folder:
         source = Path(__file__).with_name("floor.c")
         subprocess.run(
             ["cc", "-O2", "-shared", "-fPIC", source, "-o", f"{folder}/f.so"], check=True
         )
-        loop = ctypes.CDLL(f"{folder}/f.so").push_and_pop
+        loop = ctypes.CDLL(f"{folder}/f.so")[name]
     cuda, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(driver.primary_context(0))
-    arguments = cuda.cuCtxPushCurrent_v2, cuda.cuCtxPopCurrent_v2, context, ENTRIES
-    return lambda: 1e9 / per_second(ENTRIES, lambda: loop(*arguments))
+    names = "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuCtxGetCurrent", "cuCtxGetId"
+    calls = (ctypes.c_void_p * len(names))(*(ctypes.cast(cuda[n], ctypes.c_void_p) for n in names))
+    return lambda: 1e9 / per_second(ENTRIES, lambda: loop(calls, context, ENTRIES))
 
 
 def timed(
@@ -65,7 +66,8 @@ def main() -> None:
     torch.ones(1, device="cuda")
     reused, in_place, ours = "with scope: pass", "with make(0): pass", gpu_context("cuda0")
     cases = {
-        "C push and pop": floor(),
+        "C push and pop": floor("push_and_pop"),
+        "C, with a scope's checks": floor("checked_push_and_pop"),
         "with a threading.Lock": timed(reused, scope=threading.Lock()),
         "threadctx, reused": timed(reused, "cupy", scope=ours),
         "threadctx, in place": timed('with make("cuda0"): pass', "cupy", make=gpu_context),
@@ -88,6 +90,8 @@ def main() -> None:
 
         context = pycuda.driver.Device(0).retain_primary_context()
         cases["PyCUDA push and pop"] = timed("c.push(); c.pop()", c=context)
+        # Inside our scope, PyCUDA's push lands on ours.
+        cases["PyCUDA, on a bound thread"] = timed("c.push(); c.pop()", bound=True, c=context)
         cases["threadctx with PyCUDA"] = timed(reused, "pycuda.driver", scope=ours)
         cases["threadctx with PyCUDA"]()  # so that it has a wrapper of its own
         cases["threadctx on a PyCUDA context"] = timed(
