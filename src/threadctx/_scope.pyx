@@ -97,14 +97,6 @@ cdef object leave_block(object binding, PyObject *const *arguments):
         leave_unusual_block(<Binding?>binding, arguments[0] != <PyObject *>None)
 
 
-cdef int leave_unusual_block(Binding binding, bint body_raised) except -1:
-    cdef Entry top = top_entry()
-    if (top is not None and top.binding is binding and top.kind == BLOCK
-            and top.task == current_task()):
-        return leave(top, body_raised)
-    return leave_from_below(binding, top, body_raised)
-
-
 tc_quicken(Binding, "__enter__", enter_block, 0)
 tc_quicken(Binding, "__exit__", leave_block, 3)
 
@@ -159,7 +151,8 @@ cdef Entry find_block(Binding binding, Entry entry):
     return innermost
 
 
-cdef int leave_from_below(Binding binding, Entry above, bint body_raised) except -1:
+cdef int leave_unusual_block(Binding binding, bint body_raised) except -1:
+    cdef Entry above = top_entry()
     cdef Entry entry = find_block(binding, above)
     if entry is None:
         binding.left_elsewhere = True  # so that it cannot block its own thread's outer scopes
