@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from typing import Optional
 
 from threadctx import _cuda, _theano_flags
@@ -27,11 +27,7 @@ def child_env(target: object, env: Mapping[str, str] | None = None) -> dict[str,
     `target` is read as this process would read it; "cpu" hides every GPU. Initialises nothing.
     """
     result = dict(os.environ if env is None else env)
-    for name, value in changes_for(target, result).items():
-        if value is None:
-            result.pop(name, None)
-        else:
-            result[name] = value
+    apply(changes_for(target, result), result)
     return result
 
 
@@ -47,14 +43,19 @@ def changes_for(target: object, env: Mapping[str, str]) -> Changes:
     }
 
 
-def apply(changes: Changes) -> Changes:
-    """Change this process's environment. Returns the changes that undo it."""
-    undo = {name: os.environ.get(name) for name in changes}
+def slots_for(bindings: list[Binding]) -> list[Changes]:
+    """For each GPU, what a worker's environment needs."""
+    return [changes_for(binding, os.environ) for binding in bindings]
+
+
+def apply(changes: Changes, env: MutableMapping[str, str]) -> Changes:
+    """Returns the changes that undo these."""
+    undo = {name: env.get(name) for name in changes}
     for name, value in changes.items():
         if value is None:
-            os.environ.pop(name, None)
+            env.pop(name, None)
         else:
-            os.environ[name] = value
+            env[name] = value
     return undo
 
 

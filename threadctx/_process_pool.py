@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import operator
-import os
 import sys
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -51,7 +50,7 @@ class GpuProcessPoolExecutor(ProcessPoolExecutor):
             if sys.version_info < (3, 11):
                 raise ValueError("max_tasks_per_child needs Python 3.11 or later.")
             newer["max_tasks_per_child"] = max_tasks_per_child
-        slots = [_children.changes_for(binding, os.environ) for binding in parse_many(devices)]
+        slots = _children.slots_for(parse_many(devices))
         context = _GpuContext(slots)
         super().__init__(
             len(slots) if max_workers is None else max_workers,

@@ -48,7 +48,7 @@ def use_gpus(app: Any, devices: object = "all") -> None:
 
 def _set_up(worker: Any, devices: object) -> None:
     bindings = parse_many(devices)
-    slots = [_children.changes_for(binding, os.environ) for binding in bindings]
+    slots = _children.slots_for(bindings)
     if issubclass(worker.pool_cls, prefork.TaskPool):
         _avoid_late_fork(worker)
         worker.pool_cls = _with_gpu_children(worker.pool_cls, slots)
@@ -86,11 +86,11 @@ def _with_gpu_children(task_pool: Any, slots: list[Changes]) -> type:
             # before the child starts, since a spawned one imports the app ahead of any hook.
             changes, initializer = slots[index % len(slots)], self._initializer
             self._initializer = functools.partial(_start_child, initializer, changes)
-            undo = _children.apply(changes)
+            undo = _children.apply(changes, os.environ)
             try:
                 return super()._create_worker_process(index)  # type: ignore[misc]
             finally:
-                _children.apply(undo)
+                _children.apply(undo, os.environ)
                 self._initializer = initializer
 
     pools = {

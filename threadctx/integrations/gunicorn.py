@@ -31,7 +31,7 @@ def make_hooks(devices: object = "all") -> tuple[_Hook, _Hook]:
                 "GPU. Drop --preload, or move that work into a load_once function (`threadctx "
                 "doctor --import MODULE` finds it)."
             )
-        slots = [_children.changes_for(binding, os.environ) for binding in parse_many(devices)]
+        slots = _children.slots_for(parse_many(devices))
         # On HUP the oldest workers are about to go, so only those that will stay count.
         newest = sorted(server.WORKERS.values(), key=lambda other: -other.age)
         staying = [getattr(other, "_threadctx_gpu", None) for other in newest]
@@ -39,7 +39,7 @@ def make_hooks(devices: object = "all") -> tuple[_Hook, _Hook]:
         worker._threadctx_gpu = slots[_children.least_used(len(slots), taken)]
 
     def take_gpu(server: Any, worker: Any) -> None:
-        _children.apply(worker._threadctx_gpu)
+        _children.apply(worker._threadctx_gpu, os.environ)
         bind_thread(_children.own_binding(worker._threadctx_gpu))
         inherit_in_threads()
 
