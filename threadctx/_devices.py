@@ -10,6 +10,9 @@ from dataclasses import astuple, dataclass
 
 from threadctx import _cuda, _errors
 
+# Where a helper process finds this copy of threadctx.
+PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+
 _HELPER = (
     "import sys; sys.path[:] = sys.argv[1:]; "
     "from threadctx._devices import _answer_parent; _answer_parent()"
@@ -57,10 +60,9 @@ def unknown_device(problem: str) -> _errors.DeviceError:
 
 
 def _ask_helper(env: dict[str, str]) -> list[Device]:
-    package_parent = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
     search_path = [entry for entry in sys.path if isinstance(entry, str) and entry]
     # -S keeps sitecustomize and .pth files, which might start CUDA their own way, out of it.
-    command = [sys.executable or "python3", "-S", "-c", _HELPER, *search_path, package_parent]
+    command = [sys.executable or "python3", "-S", "-c", _HELPER, *search_path, PACKAGE_PARENT]
     output = ""
     try:
         helper = subprocess.run(

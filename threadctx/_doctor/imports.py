@@ -13,7 +13,7 @@ import traceback
 from typing import Any
 
 from threadctx import _cuda
-from threadctx._devices import devices
+from threadctx._devices import PACKAGE_PARENT, devices
 from threadctx._errors import ThreadCtxError
 
 _CHILD = (
@@ -28,10 +28,9 @@ def investigate(module: str) -> dict[str, Any]:
     folder = os.getcwd()
     if module.endswith(".py") and os.path.isfile(module):
         folder, module = os.path.split(os.path.abspath(module[:-3]))
-    package_parent = os.path.dirname(os.path.dirname(os.path.abspath(_cuda.__file__)))
     with tempfile.NamedTemporaryFile("r") as answer:
         status = subprocess.call(
-            [sys.executable, "-c", _CHILD, module, folder, answer.name, package_parent],
+            [sys.executable, "-c", _CHILD, module, folder, answer.name, PACKAGE_PARENT],
             stdin=subprocess.DEVNULL,
             stdout=sys.stderr,  # what the module prints must not mix with the JSON
         )

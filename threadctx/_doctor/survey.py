@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 import threading
 from dataclasses import asdict
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 from threadctx import _cuda, _entries, _errors, _theano_flags
 from threadctx._devices import Device, devices, devices_seen_with
 from threadctx._doctor import libraries, visibility
+from threadctx.adapters import theano
 
 
 def report() -> dict[str, Any]:
@@ -87,8 +87,7 @@ def _findings(state: dict[str, Any]) -> list[tuple[str, str]]:
                 "inherit_in_threads() at start-up.",
             )
         )
-    started_here = getattr(sys.modules.get("theano.gpuarray"), "theano_gpu_is_already_active", 0)
-    if os.environ.get(_theano_flags.GUARD_VARIABLE) == "Yes" and not started_here:
+    if os.environ.get(_theano_flags.GUARD_VARIABLE) == "Yes" and not theano.started_here():
         found.append(
             (
                 f"{_theano_flags.GUARD_VARIABLE} was inherited, so Theano would run on the CPU.",

@@ -24,6 +24,11 @@ def contexts() -> dict[Any, Any]:
     return getattr(sys.modules.get("theano.gpuarray.type"), "_context_reg", {})
 
 
+def started_here() -> bool:
+    """Whether this process's Theano, and not a parent's, set the guard variable."""
+    return bool(getattr(sys.modules.get("theano.gpuarray"), "theano_gpu_is_already_active", False))
+
+
 def context_named(name: str) -> Any:
     named = dict(contexts())
     if named:  # Theano forgets to register a device's second name

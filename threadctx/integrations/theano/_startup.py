@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,7 +28,7 @@ def use(device: object = None, *, contexts: Mapping[str, object] | str | None = 
             raise DeviceError(f"{contexts!r} names no contexts. Give {{'dev0': 'cuda0'}}.")
         contexts = parse_contexts(contexts)
     with compile_lock:
-        if not getattr(sys.modules.get("theano.gpuarray"), "theano_gpu_is_already_active", False):
+        if not adapter.started_here():
             os.environ.pop(GUARD_VARIABLE, None)  # inherited: it says nothing of this process
         import theano
 
