@@ -37,7 +37,7 @@ create_core() {
 
 create_tools() {
     create_demo "$1"
-    pip_in "$1" ruff mypy pytest build auditwheel patchelf matplotlib
+    pip_in "$1" ruff mypy pytest build auditwheel patchelf
 }
 
 create_theano() {
