@@ -304,9 +304,11 @@ def test_a_private_stream_waits_for_an_update_queued_while_idle():
 def test_a_result_left_on_the_gpu_is_complete():
     theano = start("cuda")
     x, heavy = theano.tensor.fscalar(), theano.shared(np.ones((8192, 8192), "float32"))
-    slow = (theano.dot(heavy, heavy)[:2, :2] * x).transfer(None)
+    # The whole product: Theano would move a slice of it inside, and leave nothing slow.
+    slow = theano.dot(heavy * x, heavy).transfer(None)
     pool = FunctionPool(theano.function([x], slow), 1, private_streams=True)
-    assert [np.asarray(pool(n)).max() for n in range(1, 4)] == [8192, 2 * 8192, 3 * 8192]
+    for n in range(1, 6):
+        assert (np.asarray(pool(n)) == n * 8192).all()
 
 
 @pytest.mark.real_gpu
