@@ -26,5 +26,8 @@ def resume_bound(
 ) -> _Result: ...
 def task_binding() -> Binding | None: ...
 def run_task(
-    where: Binding | local | None, function: Callable[..., _Result], /, *args: Any, **kwargs: Any
+    where: Binding | local | None,
+    function: Callable[..., _Result],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any] | None = None,
 ) -> _Result: ...

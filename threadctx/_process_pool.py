@@ -67,7 +67,7 @@ class GpuProcessPoolExecutor(ProcessPoolExecutor):
 def _run_bound(
     fn: Callable[..., _Result], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> _Result:
-    return run_task(_worker_binding, fn, *args, **kwargs)
+    return run_task(_worker_binding, fn, args, kwargs)
 
 
 class _GpuContext(SpawnContext):

@@ -55,7 +55,7 @@ class GpuThreadPoolExecutor(ThreadPoolExecutor):
         if self._private_streams:
             fn, args, kwargs = StreamTask(self._bindings).run, (fn, args, kwargs), {}
         where = _worker if self._bindings else task_binding()
-        return _submit(self, run_task, where, fn, *args, **kwargs)
+        return _submit(self, run_task, where, fn, args, kwargs or None)
 
 
 def _start_worker(
@@ -67,4 +67,4 @@ def _start_worker(
     _entries.unbind_thread()  # inherit_in_threads() may have bound it
     _worker.binding = bindings[next(turns) % len(bindings)]
     if initializer is not None:
-        run_task(_worker.binding, initializer, *initargs)
+        run_task(_worker.binding, initializer, initargs)

@@ -22,6 +22,10 @@ def watch_failures(callback):
     task_failed = callback
 
 
+cdef inline object call(function, tuple args, dict kwargs):
+    return function(*args) if kwargs is None else function(*args, **kwargs)
+
+
 cdef inline int leave_call(Entry entry, bint body_raised) except -1:
     return 0 if close_usual_call(entry) else leave(entry, body_raised)
 
@@ -98,7 +102,7 @@ def task_binding():
     return task_bindings.get(target) or task_bindings.setdefault(target, bind(target))
 
 
-def run_task(where, function, /, *args, **kwargs):
+def run_task(where, function, tuple args, dict kwargs=None):
     """Run a pool's task, whatever the last one left behind.
 
     `where` is a Binding, None for no context, or a thread-local object that has a `.binding`.
@@ -116,7 +120,7 @@ def run_task(where, function, /, *args, **kwargs):
         entry = open_entry(binding, binding._target, CALL)
     cdef bint failed = False
     try:
-        return function(*args, **kwargs)
+        return call(function, args, kwargs)
     except BaseException as error:
         failed = True
         task_failed(error)
@@ -136,7 +140,7 @@ def run_task(where, function, /, *args, **kwargs):
 cdef object run_unbound(function, tuple args, dict kwargs):
     cdef bint failed = True
     try:
-        result = function(*args, **kwargs)
+        result = call(function, args, kwargs)
         failed = False
         return result
     finally:

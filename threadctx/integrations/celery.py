@@ -125,7 +125,7 @@ def _bind_tasks(app: Any, own_binding: Callable[[], Binding]) -> None:
     def bound(function: Any) -> Any:
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            return run_task(own_binding(), function, *args, **kwargs)
+            return run_task(own_binding(), function, args, kwargs)
 
         return call
 
