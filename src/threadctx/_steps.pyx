@@ -85,12 +85,14 @@ cdef class MirroredStack(Step):
 
     cdef object push, pop_top, top, renew
     cdef list chosen
+    cdef tuple push_arguments  # Boost takes a tuple, and a new one for each call is slow
     cdef bint any_wrapper
 
     def __init__(self, context_class, list chosen, bint any_wrapper, renew=None):
         self.push, self.pop_top = context_class.push, context_class.pop
         self.top = context_class.get_current
         self.chosen, self.any_wrapper, self.renew = chosen, any_wrapper, renew
+        self.push_arguments = (None,)
 
     cdef object enter(self, CUcontext context, CUcontext previous):
         cdef CUcontext popped
@@ -102,7 +104,10 @@ cdef class MirroredStack(Step):
             or self.any_wrapper and below.handle == <uintptr_t>context
         ):
             return below, None
-        self.push(wrapper)
+        arguments = self.push_arguments
+        if arguments[0] is not wrapper:
+            arguments = self.push_arguments = (wrapper,)
+        self.push(*arguments)
         if self.renew is not None and not same_wrapper(self.top(), wrapper):
             if below is None:
                 check(api.cuCtxPopCurrent(&popped), "cuCtxPopCurrent")

@@ -1,4 +1,5 @@
 cimport cython
+from cpython.ref cimport PyObject
 
 from threadctx._cuda cimport CUDA_SUCCESS, CUcontext, api, identify
 
@@ -11,7 +12,7 @@ cdef extern from *:
     #define tc_dict_version(dict) 0
     #endif
     """
-    unsigned long long tc_dict_version(object)
+    unsigned long long tc_dict_version(PyObject *)
 
 cdef dict modules
 
@@ -38,7 +39,7 @@ cdef Target target_of(CUcontext context)
 
 cdef inline unsigned long long modules_version() noexcept:
     """Changes whenever sys.modules does. UNKNOWN on builds of Python that keep no count."""
-    return tc_dict_version(modules)
+    return tc_dict_version(<PyObject *>modules)
 
 
 cdef inline bint is_as_last_entered(Target target) noexcept:
