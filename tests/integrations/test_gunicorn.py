@@ -13,9 +13,13 @@ from support.servers import free_port, running
 
 from threadctx import devices
 
-pytestmark = [pytest.mark.gunicorn, pytest.mark.simulated_gpus(2)]
+pytestmark = pytest.mark.gunicorn
 
 HOOKS = "python:threadctx.integrations.gunicorn"
+SIMULATED = pytest.param("simulated", marks=pytest.mark.simulated_gpus(2))
+REAL = pytest.param("real", marks=pytest.mark.real_gpu)
+# Not any_gpu, whose one simulated GPU would make every choice the right one.
+machines = pytest.mark.parametrize("machine", [SIMULATED, REAL])
 
 
 @contextlib.contextmanager
@@ -59,9 +63,11 @@ def settled_workers(folder, count, without=()):
 
 
 @pytest.mark.parametrize("options", [[], ["--preload"], ["--threads=2"]], ids=str)
-def test_the_split_survives_replacement_and_reload(tmp_path, options):
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in devices()[::-1])
-    even = {gpu.uuid: 2 for gpu in devices()}
+@machines
+def test_the_split_survives_replacement_and_reload(tmp_path, options, machine):
+    uuids = [gpu.uuid for gpu in devices()[:2]]
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(reversed(uuids))
+    even = dict.fromkeys(uuids, 4 // len(uuids))
     config = recording_config(tmp_path)
     with gunicorn(tmp_path, "-c", config, "-w4", "--max-requests=1", *options) as server:
         workers = settled_workers(tmp_path, 4)
@@ -74,6 +80,7 @@ def test_the_split_survives_replacement_and_reload(tmp_path, options):
         assert Counter(settled_workers(tmp_path, 4, without=workers).values()) == even
 
 
+@pytest.mark.simulated_gpus(2)
 def test_chosen_devices(tmp_path):
     lines = (
         "import threadctx.integrations.gunicorn as g; pre_fork, post_fork = g.make_hooks('gpu1')"
@@ -82,12 +89,14 @@ def test_chosen_devices(tmp_path):
         assert set(settled_workers(tmp_path, 2).values()) == {devices()[1].uuid}
 
 
-def test_the_module_is_a_whole_configuration(tmp_path):
+@machines
+def test_the_module_is_a_whole_configuration(tmp_path, machine):
     with gunicorn(tmp_path, "-c", HOOKS) as server:
         assert server.get()["gpu"] == devices()[0].uuid
 
 
-def test_a_preload_that_initialises_cuda_is_refused(tmp_path):
+@machines
+def test_a_preload_that_initialises_cuda_is_refused(tmp_path, machine):
     write(tmp_path / "eager.py", "from support import cuda; cuda.init(); app = print")
     with gunicorn(tmp_path, "-c", HOOKS, "--preload", app="eager:app") as server:
         assert server.wait(60) != 0
