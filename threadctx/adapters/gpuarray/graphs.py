@@ -34,6 +34,11 @@ def all_functions(function: Any) -> Iterator[Any]:
         yield from inner_functions(node.op).values()
 
 
+def intermediate_cells(function: Any) -> list[Cell]:
+    """Those of all that the function computes. Theano reuses their arrays between calls."""
+    return [cell for each, cell in function.fn.storage_map.items() if each.owner is not None]
+
+
 def is_on_gpu(variable: Any) -> bool:
     return getattr(variable.type, "context_name", "cpu") != "cpu"
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from threadctx._serving.replay import Argument, Replay
 from threadctx.adapters.gpuarray import native
-from threadctx.adapters.gpuarray.graphs import Cell, all_functions
+from threadctx.adapters.gpuarray.graphs import Cell, all_functions, intermediate_cells
 from threadctx.integrations.theano import _recordable
+from threadctx.integrations.theano._scan_loop import scans_without_copies
 
 _ALIGNMENT = 256
 
@@ -61,7 +62,8 @@ def record(
 
     _forget_intermediates(function)
     try:
-        results = recorded.graph.capture(work)
+        with scans_without_copies(function):
+            results = recorded.graph.capture(work)
     finally:
         _forget_intermediates(function)
         for cell, buffer in zip(state, recorded.buffers):
@@ -92,11 +94,10 @@ def _store_in_place(state: list[Cell], buffers: list[Any]) -> None:
 
 
 def _forget_intermediates(function: Any) -> None:
-    """Theano reuses these between calls, and a recording must own all that it writes to."""
+    """A recording must own all that it writes to."""
     for each in all_functions(function):
-        for variable, cell in each.fn.storage_map.items():
-            if variable.owner is not None:
-                cell[0] = None
+        for cell in intermediate_cells(each):
+            cell[0] = None
 
 
 def _outputs(
