@@ -4,6 +4,7 @@ import gc
 import os
 import threading
 import warnings
+from contextlib import suppress
 from functools import reduce
 
 import numpy as np
@@ -12,7 +13,7 @@ from support import cuda, import_theano, in_fork
 from support.backends import CPU, OPENCL, hammer, start
 from support.placement import floats
 
-from threadctx import ForkError, gpu_context
+from threadctx import DriverError, ForkError, gpu_context
 from threadctx.integrations.theano import FunctionPool
 from threadctx.testing import inject_error
 
@@ -144,6 +145,43 @@ def test_each_session_starts_from_the_real_state_as_it_is_then(theano):
                 np.testing.assert_allclose(call(matrix), matrix @ start @ matrix, rtol=1e-5)
         np.testing.assert_array_equal(state.get_value(), start)
     assert pool._lender.copies[0]._refill._replays.launched > 56
+
+
+@pytest.mark.simulated_gpus(1)
+def test_only_a_call_that_just_changes_its_session_returns_early(theano):
+    x, state = theano.tensor.fmatrix(), theano.shared(floats(4, 4))
+    weights, update = theano.shared(floats(4, 4)), [(state, state.dot(x))]
+    for function, waits in (
+        (theano.function([x], updates=update), False),
+        (theano.function([x], x.dot(state), updates=update), True),
+        (theano.function([x], updates=[(state, weights.dot(x))]), True),
+    ):
+        with FunctionPool(function, 1, replay=True).session() as call:
+            for (matrix,) in rows(4):
+                call(matrix)
+            with inject_error("cuStreamSynchronize", 999) as fault, suppress(DriverError):
+                call(matrix)
+        assert fault.raised == waits
+
+
+@pytest.mark.real_gpu
+def test_calls_that_return_early_keep_their_own_arguments(theano):
+    x, total = theano.tensor.fmatrix(), theano.shared(np.eye(4, dtype="float32"))
+    large = theano.shared(np.eye(4096, dtype="float32"))
+    functions = [
+        theano.function([], updates=[(large, large.dot(large))]),  # holds the stream up
+        theano.function([x], updates=[(total, total + x)]),
+        theano.function([], total.transfer("cpu")),
+    ]
+    pool, expected = FunctionPool(functions, 1, replay=True), np.eye(4, dtype="float32")
+    with pool.session() as (dawdle, add, read):
+        for _ in range(10):
+            dawdle()
+            for (matrix,) in rows(4):
+                add(matrix)
+                expected += matrix
+            np.testing.assert_array_equal(read(), expected)
+    assert pool.stats()["replayed"] == 7 + 57 + 7
 
 
 @pytest.mark.any_gpu

@@ -20,6 +20,7 @@ class Replay:
         outputs: Iterable[Any],
         same: _Pairs,
         owner: object,
+        waits: bool = True,
     ) -> None: ...
     @property
     def owner(self) -> Any: ...

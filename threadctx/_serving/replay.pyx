@@ -9,8 +9,8 @@ from libc.stdint cimport uintptr_t
 from libc.string cimport memcmp, memcpy, strcmp
 
 from threadctx._core.cuda_api cimport (
-    CUDA_ERROR_NOT_READY, CUDA_SUCCESS, CUcontext, CUgraph, CUresult, CUstream, api, check,
-    ensure_ready,
+    CU_EVENT_DISABLE_TIMING, CUDA_ERROR_NOT_READY, CUDA_SUCCESS, CUcontext, CUevent, CUgraph,
+    CUresult, CUstream, api, check, ensure_ready,
 )
 
 cdef extern from "baton.h" nogil:
@@ -57,26 +57,41 @@ cdef class Argument:
 
 
 @cython.final
+@cython.no_gc_clear
 cdef class Replay:
     """A graph that is ready to launch. `handles` has its context, its stream, itself, and the
     address of a flag that its kernels may set. Each launch returns a copy of each of `outputs`.
 
     It holds only while, in each of the pairs of cells in `same`, both have the same object.
+    Unless it `waits`, a launch returns while the graph runs.
     """
 
     cdef CUcontext context
     cdef CUstream stream
     cdef CUgraph graph
+    cdef CUevent finished  # NULL if launches wait
     cdef int *flag
     cdef tuple arguments, outputs, same
     cdef readonly object owner
 
-    def __init__(self, handles, arguments, outputs, same, owner):
+    def __init__(self, handles, arguments, outputs, same, owner, bint waits=True):
+        cdef CUresult result
+        cdef CUcontext popped
         context, stream, graph, flag = handles
         self.context, self.stream = <CUcontext><uintptr_t>context, <CUstream><uintptr_t>stream
         self.graph, self.flag = <CUgraph><uintptr_t>graph, <int *><uintptr_t>flag
         self.arguments, self.outputs, self.same = tuple(arguments), tuple(outputs), tuple(same)
         self.owner = owner
+        if not waits:
+            check(api.cuCtxPushCurrent(self.context), "cuCtxPushCurrent")
+            result = api.cuEventCreate(&self.finished, CU_EVENT_DISABLE_TIMING)
+            api.cuCtxPopCurrent(&popped)
+            check(result, "cuEventCreate")
+
+    def __dealloc__(self):
+        if self.finished != NULL and api.ready:  # not in a forked child
+            api.cuEventSynchronize(self.finished)  # the owner is about to free what the graph uses
+            api.cuEventDestroy(self.finished)
 
     cdef bint takes(self, tuple args, Py_buffer *views) except -1:
         if len(args) != len(self.arguments):
@@ -97,10 +112,12 @@ cdef class Replay:
         ensure_ready()
         check(api.cuCtxPushCurrent(self.context), "cuCtxPushCurrent")
         with nogil:
+            if self.finished != NULL:  # the last launch may not have read its inputs yet
+                api.cuEventSynchronize(self.finished)
             for position in range(count):
                 if places[position] != NULL:
                     memcpy(places[position], views[position].buf, views[position].len)
-            result = launch_and_wait(self.graph, self.stream, after)
+            result = self.start(after)
             has_baton = baton_take()
         if has_baton:
             baton_drop()
@@ -111,14 +128,17 @@ cdef class Replay:
             return flagged
         return [output.copy("K") for output in self.outputs]
 
-
-cdef CUresult launch_and_wait(CUgraph graph, CUstream stream, CUstream after) noexcept nogil:
-    cdef CUresult result = api.cuStreamQuery(after)
-    if result == CUDA_ERROR_NOT_READY:
-        result = api.cuStreamSynchronize(after)
-    if result == CUDA_SUCCESS:
-        result = api.cuGraphLaunch(graph, stream)
-    return api.cuStreamSynchronize(stream) if result == CUDA_SUCCESS else result
+    cdef CUresult start(self, CUstream after) noexcept nogil:
+        cdef CUresult result = api.cuStreamQuery(after)
+        if result == CUDA_ERROR_NOT_READY:
+            result = api.cuStreamSynchronize(after)
+        if result == CUDA_SUCCESS:
+            result = api.cuGraphLaunch(self.graph, self.stream)
+        if result != CUDA_SUCCESS:
+            return result
+        if self.finished != NULL:
+            return api.cuEventRecord(self.finished, self.stream)
+        return api.cuStreamSynchronize(self.stream)
 
 
 def wait_for(uintptr_t stream):

@@ -8,7 +8,7 @@ from typing import Any
 
 from threadctx._serving.replay import Argument, Replay
 from threadctx.adapters.gpuarray import native
-from threadctx.adapters.gpuarray.graphs import Cell, all_functions, intermediate_cells
+from threadctx.adapters.gpuarray.graphs import Cell, all_functions, intermediate_cells, is_on_gpu
 from threadctx.integrations.theano import _recordable
 from threadctx.integrations.theano._scan_loop import scans_without_copies
 
@@ -74,7 +74,15 @@ def record(
         _outputs(function, results, recorded.graph.downloads()),
         [(cell, [buffer]) for cell, buffer in zip(state, recorded.buffers)],
         recorded,
+        waits=_must_wait(function, state),
     )
+
+
+def _must_wait(function: Any, state: list[Cell]) -> bool:
+    """Whether a launch has a result or a bad index to report, or reads what others may change."""
+    on_gpu = [variable for variable in function.maker.fgraph.inputs if is_on_gpu(variable)]
+    reads_weights = len(on_gpu) > len(state)
+    return bool(function.maker.outputs) or reads_weights or _recordable.checks_indexes(function)
 
 
 def _store_in_place(state: list[Cell], buffers: list[Any]) -> None:

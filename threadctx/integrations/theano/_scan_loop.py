@@ -1,8 +1,8 @@
 """Runs a scan with fewer kernels than Theano does, for a recording.
 
 Theano copies every step's value into an output that keeps only the last, and reads it back from
-there. That is three of the eight kernels in a step of Keras's LSTM. This loop hands the value to the
-next step as it is. Ordinary calls keep Theano's loop, and so are a check on this one.
+there. That is three of the eight kernels in a step of Keras's LSTM. This loop hands the value to
+the next step as it is. Ordinary calls keep Theano's loop, and so are a check on this one.
 """
 
 from __future__ import annotations
@@ -87,7 +87,7 @@ def _scan(node: Any, theanos: Any) -> None:
     if 1 not in rows or not all(map(_has_aligned_rows, starts)):
         theanos()
         return
-    all_taps = [*op.tap_array, *[[]] * op.n_nit_sot]
+    all_taps: list[list[int]] = [*op.tap_array, *[[]] * op.n_nit_sot]
     outputs = [
         _Output(variable, count, steps - min(taps, default=0), taps)
         for variable, count, taps in zip(node.outputs, rows, all_taps)
