@@ -41,7 +41,7 @@ foreach(name calls contexts entries handover heap imports last_places late_steps
   add_extension(_core ${name})
 endforeach()
 add_extension(adapters/gpuarray native
-    src/gpuarray/gpuarray.c src/gpuarray/opencl.c src/gpuarray/recording.c)
+    src/gpuarray/gpuarray.c src/gpuarray/opencl.c src/gpuarray/priorities.c src/gpuarray/recording.c)
 add_extension(adapters/gpuarray wrappers)
 add_extension(_workers least_busy)
 add_extension(_serving lending)

@@ -8,16 +8,16 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-SECONDS = 0.15
 
-
-def rate(callers: Sequence[Callable[[Any], object]], requests: list[Any]) -> float:
+def rate(
+    callers: Sequence[Callable[[Any], object]], requests: list[Any], seconds: float = 0.15
+) -> float:
     """Queries a second, with a thread for each of `callers`."""
     counts, together = [], threading.Barrier(len(callers) + 1)
 
     def ask(call: Callable[[Any], object]) -> None:
         together.wait()
-        count, end = 0, time.perf_counter() + SECONDS
+        count, end = 0, time.perf_counter() + seconds
         while time.perf_counter() < end:
             for request in requests:
                 call(request)

@@ -120,8 +120,9 @@ def measure_narrow() -> None:
     bare, replayed = partial(query, functions), partial(in_session, pool)
     warm(replayed, bare, requests, threads=16)
     least = {1: 1, 8: 5.5, 16: 10}
-    cases = {"bare function": partial(rate, [bare], requests)}
-    cases |= {f"replay, {n} threads": partial(rate, [replayed] * n, requests) for n in least}
+    timed = partial(rate, requests=requests, seconds=0.5)  # the threads take 10 ms to stop
+    cases = {"bare function": partial(timed, [bare])}
+    cases |= {f"replay, {n} threads": partial(timed, [replayed] * n) for n in least}
     plain, *others = interleave(cases, "/s", ROUNDS).values()
     for (threads, bound), figure in zip(least.items(), others):
         target(f"{threads} threads / bare", figure.median / plain.median, at_least=bound)
@@ -129,7 +130,7 @@ def measure_narrow() -> None:
     with ExitStack() as stack:  # what the GPU itself can do, with no session to open
         scores = [stack.enter_context(pool.session())[-1] for _ in range(16)]
         callers = [lambda request, score=score: score() for score in scores]
-        interleave({"its long call alone, 16 threads": partial(rate, callers, requests)}, "/s", 3)
+        interleave({"its long call alone, 16 threads": partial(timed, callers)}, "/s", 3)
 
 
 def main() -> None:

@@ -12,6 +12,18 @@ typedef struct CUctx_st *CUcontext;
 typedef struct CUstream_st *CUstream;
 typedef struct CUevent_st *CUevent;
 typedef struct CUgraph_st *CUgraph;
+typedef struct CUgraphNode_st *CUgraphNode;
+
+typedef struct {
+    void *function;
+    unsigned grid[3], block[3], shared_bytes;
+    void *arguments, *extra, *kernel, *context;
+} CUkernelNodeParams;
+
+typedef union {
+    _Alignas(8) char bytes[64];
+    int priority;
+} CUlaunchAttributeValue;
 
 enum {
     CUDA_SUCCESS = 0,
@@ -38,5 +50,7 @@ enum {
 enum { CU_STREAM_NON_BLOCKING = 1, CU_EVENT_DISABLE_TIMING = 2, CU_CTX_SCHED_MASK = 7 };
 enum { CU_STREAM_CAPTURE_MODE_GLOBAL = 0, CU_STREAM_CAPTURE_MODE_RELAXED = 2 };
 enum { CU_POINTER_ATTRIBUTE_CONTEXT = 1 };
+enum { CU_GRAPH_NODE_TYPE_KERNEL = 0, CU_LAUNCH_ATTRIBUTE_PRIORITY = 8 };
+enum { CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY = 8 };
 
 #endif

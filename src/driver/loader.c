@@ -46,6 +46,7 @@ static const char *bind_symbols(void *library) {
     TC_REQUIRED_CALLS(BIND_REQUIRED)
     TC_OPTIONAL_CALLS(BIND_OPTIONAL)
     TC_GRAPH_CALLS(BIND_OPTIONAL)
+    TC_PRIORITY_CALLS(BIND_OPTIONAL)
     driver.simulated = dlsym(library, "threadctx_sim_inject") != NULL;
     driver.loaded = 1;
     return NULL;

@@ -58,11 +58,22 @@
     X(cuGraphExecDestroy, "cuGraphExecDestroy", (CUgraph))                                     \
     X(cuGraphInstantiate, "cuGraphInstantiateWithFlags", (CUgraph *, CUgraph, unsigned long long))
 
+/* For the priorities of a graph's kernels. The last is NULL on drivers older than 12.0. */
+#define TC_PRIORITY_CALLS(X)                                                                     \
+    X(cuCtxGetStreamPriorityRange, "cuCtxGetStreamPriorityRange", (int *, int *))                \
+    X(cuGraphGetNodes, "cuGraphGetNodes", (CUgraph, CUgraphNode *, size_t *))                    \
+    X(cuGraphNodeGetType, "cuGraphNodeGetType", (CUgraphNode, int *))                            \
+    X(cuGraphKernelNodeSetAttribute, "cuGraphKernelNodeSetAttribute",                            \
+      (CUgraphNode, int, const CUlaunchAttributeValue *))                                        \
+    X(cuGraphKernelNodeGetParams, "cuGraphKernelNodeGetParams_v2",                               \
+      (CUgraphNode, CUkernelNodeParams *))
+
 typedef struct {
 #define TC_FIELD(field, symbol, parameters) CUresult(*field) parameters;
     TC_REQUIRED_CALLS(TC_FIELD)
     TC_OPTIONAL_CALLS(TC_FIELD)
     TC_GRAPH_CALLS(TC_FIELD)
+    TC_PRIORITY_CALLS(TC_FIELD)
 #undef TC_FIELD
     _Atomic int loaded;
     _Atomic int ready;       /* our cuInit succeeded in this very process */

@@ -127,7 +127,10 @@ CUresult tc_recording_end(Recording *recording) {
     current = NULL;
     CUresult result = driver->cuStreamEndCapture(context->stream, &captured);
     if (recording->failure) result = recording->failure;
-    if (!result) result = driver->cuGraphInstantiate(&recording->graph, captured, 0);
+    if (!result) {
+        unsigned long long flags = put_small_kernels_first(captured);
+        result = driver->cuGraphInstantiate(&recording->graph, captured, flags);
+    }
     if (captured) driver->cuGraphDestroy(captured);
     return result;
 }

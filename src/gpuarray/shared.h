@@ -1,4 +1,4 @@
-/* What gpuarray.c and recording.c have in common. */
+/* What the files for CUDA contexts have in common. */
 #ifndef THREADCTX_GPUARRAY_SHARED_H
 #define THREADCTX_GPUARRAY_SHARED_H
 
@@ -22,6 +22,9 @@ void *record_alloc(GaContext *context, size_t size, void *data, int flags);
 int record_write(Buffer *to, size_t at, void *from, size_t size);
 int record_read(void *to, Buffer *from, size_t at, size_t size);
 void record_kernel(Kernel *kernel);
+
+/* Returns the flags to instantiate the graph with. Before CUDA 12 it changes nothing. */
+unsigned long long put_small_kernels_first(CUgraph graph);
 
 /* Returns whether it pushed. If it cannot, the library's own call reports the driver's error. */
 static inline int enter(GaContext *context) {
