@@ -51,3 +51,12 @@ def test_importing_leaves_the_gil_as_it_was():
         print(enabled() == before)
     """
     assert program(source).stdout == "True\n"
+
+
+@pytest.mark.parametrize("name", ["adapters", "driver"])
+def test_a_public_module_loads_on_first_use(name):
+    source = f"""
+        import sys, threadctx
+        print("threadctx.{name}" in sys.modules, threadctx.{name}.__name__)
+    """
+    assert program(source).stdout.split() == ["False", f"threadctx.{name}"]

@@ -1,6 +1,6 @@
 """The right CUDA context in every thread, task and child process."""
 
-from threadctx import _old_names, driver  # noqa: F401
+from threadctx import _old_names  # noqa: F401
 from threadctx._core.errors import (
     DeviceError,
     DriverError,
@@ -52,7 +52,7 @@ __all__ = [
 
 TYPE_CHECKING = False  # importing `typing` would take longer than importing this package
 if TYPE_CHECKING:
-    from threadctx import adapters
+    from threadctx import adapters, driver
     from threadctx._cli.doctor.survey import report
     from threadctx._scopes.devices import Device, devices
     from threadctx._scopes.inheritance import inherit, inherit_in_threads
@@ -66,7 +66,7 @@ if TYPE_CHECKING:
     from threadctx._workers.streams import current_stream
     from threadctx._workers.thread_pool import GpuThreadPoolExecutor
 else:
-    # These need slow parts of the standard library, so they load on first use.
+    # These load on first use, to keep the import quick.
     _LAZY = {
         "Device": "_scopes.devices",
         "GpuProcessPoolExecutor": "_workers.process_pool",
@@ -87,8 +87,8 @@ else:
     }
 
     def __getattr__(name: str) -> object:
-        if name == "adapters":
-            return __import__("threadctx.adapters").adapters
+        if name in ("adapters", "driver"):
+            return __import__(f"threadctx.{name}", fromlist=["__name__"])
         if name not in _LAZY:
             raise AttributeError(f"module 'threadctx' has no attribute {name!r}")
         module = __import__(f"threadctx.{_LAZY[name]}", fromlist=[name])
@@ -99,6 +99,6 @@ else:
         return sorted(__all__)
 
 
-for _name in globals().keys() & {*__all__} - {"driver"}:
+for _name in globals().keys() & {*__all__}:
     if _name != "Binding":  # a compiled class names its own
         globals()[_name].__module__ = __name__

@@ -6,8 +6,13 @@ _MODULES = (
     *("_binding", "_children", "_cuda", "_devices", "_doctor", "_doctor.survey", "_inherit"),
     *("_load_once", "_process_pool", "_scope", "_streams", "_thread_pool"),
 )
-# What they held that is not a public name of `threadctx` or of `threadctx.driver`.
+_DRIVER_CALLS = (
+    *("current_context", "get_device", "pop_context", "primary_context", "push_context"),
+    *("set_device", "synchronize"),
+)
+# What they held that is not a public name of `threadctx`.
 _MOVED = {
+    **{name: f"threadctx.driver:{name}" for name in _DRIVER_CALLS},
     "_Initializer": "threadctx._workers.initializer:Initializer",
     "Inheritance": "threadctx._scopes.inheritance:Inheritance",
     "load_once": "threadctx._scopes.load_once:load_once",
@@ -19,9 +24,9 @@ def __getattr__(name: str) -> object:
         import pkgutil
 
         return pkgutil.resolve_name(_MOVED[name])
-    for home in (sys.modules["threadctx"], sys.modules["threadctx.driver"]):
-        if name in home.__all__:
-            return getattr(home, name)
+    package = sys.modules["threadctx"]
+    if name in package.__all__:
+        return getattr(package, name)
     raise AttributeError(name)
 
 
