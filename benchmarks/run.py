@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import compileall
 import importlib
 import importlib.util
 import os
@@ -37,6 +38,8 @@ def main() -> None:
         parser.error(f"no benchmark is called {', '.join(sorted(unknown))}")
     if names == ["theano_replay"]:  # its narrow model has 16 streams
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+    # As pip does. Under PYTHONDONTWRITEBYTECODE, each timed import would compile the source.
+    compileall.compile_dir(threadctx.__path__[0], quiet=1)
     state = threadctx.report()
     if not state["devices"]:
         parser.error("the benchmarks need a GPU")
