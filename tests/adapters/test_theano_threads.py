@@ -12,7 +12,7 @@ from support.models import build, linear
 from support.placement import floats
 
 from threadctx import gpu_context
-from threadctx.integrations.theano import compile_lock, use
+from threadctx.integrations.theano import FunctionPool, compile_lock, use
 
 pytestmark = pytest.mark.theano
 cpu_and_cuda = pytest.mark.parametrize("backend", [CPU, CUDA])
@@ -35,6 +35,26 @@ def test_one_function_takes_turns(cure):
         )
 
     hammer(check, calls=200)
+
+
+@pytest.mark.fresh_process
+@pytest.mark.parametrize("pooled", [False, True])
+def test_an_op_gains_attributes_while_they_are_read(pooled):
+    """As a scan does, in another thread's first call."""
+    use("cpu")
+    theano = import_theano()
+    x, op = theano.tensor.fscalar(), theano.compile.ops.ViewOp()
+    function = theano.function([x], op(x) + 1, mode=theano.Mode("py", None))
+
+    class Trigger:
+        @property
+        def __class__(self):  # isinstance() asks for it
+            setattr(op, f"added{len(vars(op))}", None)
+            return Trigger
+
+    op.trigger = Trigger()
+    assert (FunctionPool(function, 1) if pooled else function)(1) == 2
+    assert any(name.startswith("added") for name in vars(op))
 
 
 @pytest.mark.fresh_process

@@ -6,7 +6,8 @@ import pytest
 from support import cuda, import_theano, in_fork, on_thread
 from support.backends import CUDA, OPENCL, allow_scan_on_opencl
 
-from threadctx import DeviceError, ForkError, ThreadCtxError, gpu_context
+from threadctx import DeviceError, ForkError, ThreadCtxError, gpu_context, report
+from threadctx.adapters.gpuarray import names, sharing
 from threadctx.integrations.theano import use
 from threadctx.testing import inject_error
 
@@ -36,6 +37,26 @@ def test_starting_late_from_another_thread():
                 use(device)
     with pytest.raises(DeviceError, match="'other' is already cuda2"):
         use(contexts="other->cuda0")
+
+
+@pytest.mark.simulated_gpus(2)
+@pytest.mark.parametrize("reader", ["use", "report"])
+def test_a_context_starts_while_they_are_listed(reader, monkeypatch):
+    use("cuda0")
+    module, name = (names, "spelling_of") if reader == "use" else (sharing, "describe")
+    describe = getattr(module, name)
+
+    def start_another_first(context):
+        monkeypatch.setattr(module, name, describe)
+        on_thread(lambda: use(contexts={"late": 1}))
+        return describe(context)
+
+    monkeypatch.setattr(module, name, start_another_first)
+    if reader == "use":
+        use()
+    else:
+        assert "default: " in str(report()["libraries"])
+    assert (where(), where(target="late")) == (0, 1)
 
 
 @pytest.mark.any_gpu

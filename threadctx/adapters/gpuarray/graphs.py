@@ -13,10 +13,15 @@ Cell = list[Any]  # Theano keeps a variable's value in a list of one, which func
 _DIRECT_MODULES = {f"theano.gpuarray.{name}" for name in ("ctc", "dnn", "fft", "linalg")}
 
 
+def attributes_of(op: Any) -> dict[str, Any]:
+    """A copy, since a call on another thread may add to them, as a scan's first does."""
+    return dict(getattr(op, "__dict__", {}))
+
+
 def inner_functions(op: Any) -> dict[str, Any]:
     """The compiled functions that an op, such as scan, keeps in its attributes."""
     function_class = sys.modules["theano.compile.function_module"].Function
-    attributes = getattr(op, "__dict__", {})
+    attributes = attributes_of(op)
     return {name: value for name, value in attributes.items() if isinstance(value, function_class)}
 
 
@@ -64,7 +69,10 @@ def calls_cuda_directly(op: Any) -> bool:
 
 
 def contexts() -> dict[Any, Any]:
-    """Theano's contexts by name; None names the default. Imports nothing."""
+    """Theano's contexts by name; None names the default. Imports nothing.
+
+    Any thread may add one, so loop over a copy.
+    """
     return getattr(sys.modules.get("theano.gpuarray.type"), "_context_reg", {})
 
 

@@ -30,7 +30,7 @@ class TheanoAdapter(Adapter):
         return named.get(name) or (alike[0] if len(alike) == 1 else None)
 
     def _describe(self) -> str:
-        named = contexts().items()
+        named = list(contexts().items())
         listed = (f"{name or 'default'}: {sharing.describe(context)}" for name, context in named)
         return ", ".join(listed) or "cpu"
 

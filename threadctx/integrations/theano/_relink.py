@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from threadctx._core.errors import ThreadCtxError
-from threadctx.adapters.gpuarray.graphs import Cell, inner_functions, kept_inputs
+from threadctx.adapters.gpuarray.graphs import Cell, attributes_of, inner_functions, kept_inputs
 
 
 def relink(
@@ -88,9 +88,9 @@ def _refuse_hidden_state(op: Any) -> None:
         return
     held = [
         item
-        for value in getattr(op, "__dict__", {}).values()
+        for value in attributes_of(op).values()
         if isinstance(value, (list, tuple, set, dict))
-        for item in (value.values() if isinstance(value, dict) else value)
+        for item in list(value.values() if isinstance(value, dict) else value)
     ]
     if any(isinstance(item, theano.compile.Function) for item in held):
         problem = "keeps compiled functions in a collection"

@@ -63,7 +63,8 @@ def _wanted(config: Any, device: object, contexts: Mapping[str, object]) -> dict
     targets.update(parse_contexts(config.contexts).items())
     targets.update(contexts.items())
     if not targets:
-        started = {name: names.spelling_of(context) for name, context in graphs.contexts().items()}
+        named = list(graphs.contexts().items())
+        started = {name: names.spelling_of(context) for name, context in named}
         targets = {**started} or {None: cuda_api.get_device() or 0}
     return {name: _spelling(target) for name, target in targets.items()}
 
