@@ -49,12 +49,22 @@ def claim_gpu(
         with multiprocessing.Pool(8, initializer=claim_gpu) as pool: ...
 
     It binds this thread and later ones. If CUDA has not started, the process then sees that GPU
-    alone, as cuda0. Calling again returns the same Binding.
+    alone, as cuda0. Calling again returns the same Binding, whatever the options, and binds the
+    calling thread if it is unbound. A GPU that is listed twice takes twice as many claims, and one
+    that cannot create a context is skipped. Initialises CUDA once it has a GPU.
 
     It waits, with no context, for a GPU that has fewer than `per_gpu` claims and has
     `min_free_memory` free: bytes, or text such as "8GiB". After `timeout` seconds it raises
     TimeoutError. With `count` it takes that many GPUs at once, and binds to the first. `numbers`
     writes nvidia-smi's numbers in CUDA_VISIBLE_DEVICES, in place of UUIDs.
+
+    "8G" means "8GiB", and "500 MB" is also accepted. A wait of over 2 seconds logs the holders
+    once. Asking for more GPUs than are listed, or with no timeout for more memory than they have,
+    raises DeviceError.
+
+    If the context cannot be created, the claim stays and the next call tries again. If it fails as
+    the initializer of a multiprocessing.Pool, which would replace the worker for ever, each task
+    tries again and fails with its error.
     """
 
     def claim() -> Binding:

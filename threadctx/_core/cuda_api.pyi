@@ -3,13 +3,66 @@ from typing import SupportsIndex
 started_at: list[str]
 asked_at: dict[int, int]
 
-def set_device(n: SupportsIndex) -> None: ...
-def get_device() -> int | None: ...
-def primary_context(n: SupportsIndex) -> int: ...
-def push_context(handle: SupportsIndex) -> None: ...
-def pop_context() -> int: ...
-def current_context() -> int | None: ...
-def synchronize() -> None: ...
+def set_device(n: SupportsIndex) -> None:
+    """Make GPU `n`'s primary context current, as `cudaSetDevice` does. Initialises CUDA.
+
+    It replaces the top of the thread's context stack, or pushes if the stack is empty.
+
+    For example:
+
+        driver.set_device(1)
+    """
+
+def get_device() -> int | None:
+    """The current context's GPU number, or None on an unbound thread. Initialises nothing.
+
+    For example:
+
+        with gpu_context("cuda1"):
+            assert driver.get_device() == 1
+    """
+
+def primary_context(n: SupportsIndex) -> int:
+    """The handle of GPU `n`'s primary context, which is never released. Initialises CUDA.
+
+    For example:
+
+        driver.push_context(driver.primary_context(1))
+    """
+
+def push_context(handle: SupportsIndex) -> None:
+    """Push a context onto this thread's stack. Initialises CUDA.
+
+    For example:
+
+        driver.push_context(driver.primary_context(1))
+    """
+
+def pop_context() -> int:
+    """Pop this thread's current context and return its handle. Initialises nothing.
+
+    For example:
+
+        handle = driver.pop_context()
+    """
+
+def current_context() -> int | None:
+    """The current context's handle, or None on an unbound thread. Initialises nothing.
+
+    For example:
+
+        is_bound = driver.current_context() is not None
+    """
+
+def synchronize() -> None:
+    """Wait, without the GIL, for all work in the current context. Initialises nothing.
+
+    For example:
+
+        with gpu_context("cuda1"):
+            driver.synchronize()
+    """
+
 def note_asked(device: int) -> None: ...
 def initialize() -> None: ...
 def initialized_here() -> bool: ...

@@ -8,35 +8,91 @@ if TYPE_CHECKING:
 
 
 class ThreadCtxError(Exception):
-    """The base of every threadctx error."""
+    """The base of every threadctx error. All of them can be pickled.
+
+    For example:
+
+        try:
+            bind_thread("cuda1")
+        except ThreadCtxError as error:
+            sys.exit(str(error))
+    """
 
 
 class NoDriverError(ThreadCtxError):
-    """The NVIDIA driver cannot be loaded."""
+    """The NVIDIA driver cannot be loaded.
+
+    For example:
+
+        try:
+            gpus = devices()
+        except NoDriverError:
+            gpus = []
+    """
 
 
 class DeviceError(ThreadCtxError, ValueError):
-    """A target names no visible GPU."""
+    """A target names no visible GPU, or a loader left its model on another. Also a ValueError.
+
+    For example, on a machine with two GPUs:
+
+        bind_thread("cuda2")  # raises DeviceError
+    """
 
 
 class NoContextError(ThreadCtxError):
-    """The thread has no CUDA context."""
+    """The thread has no CUDA context to capture, pop or synchronise.
+
+    For example, on a new thread:
+
+        capture()  # raises NoContextError
+    """
 
 
 class ForkError(ThreadCtxError):
-    """The process was forked after CUDA had been initialised."""
+    """The process was forked after CUDA had been initialised.
+
+    For example:
+
+        bind_thread("cuda0")
+        if os.fork() == 0:
+            bind_thread("cuda0")  # raises ForkError
+    """
 
 
 class ScopeError(ThreadCtxError):
-    """A scope was left out of order, or on another thread, or cannot pause with its task."""
+    """A scope was left out of order, or on another thread, or cannot pause with its task.
+
+    For example, with an undecorated generator that yields inside `with gpu_context("cuda0"):`:
+
+        next(generator)
+        with gpu_context("cuda1"):
+            list(generator)  # raises ScopeError
+    """
 
 
 class PoolFullError(ThreadCtxError):
-    """A serving pool has `max_waiting` calls waiting already. A web service answers 503."""
+    """A serving pool has `max_waiting` calls waiting already. A web service answers 503.
+
+    For example:
+
+        try:
+            return await pool.acall(x)
+        except PoolFullError:
+            raise HTTPException(503)
+    """
 
 
 class DriverError(ThreadCtxError):
-    """The driver call `.call` failed with the number `.code`, which CUDA calls `.name`."""
+    """The driver call `.call` failed with the number `.code`, which CUDA calls `.name`.
+
+    For example:
+
+        try:
+            driver.synchronize()
+        except DriverError as error:
+            print(error.name)
+    """
 
     def __init__(self, message: str, code: int, name: str, call: str) -> None:
         super().__init__(message)
@@ -47,7 +103,16 @@ class DriverError(ThreadCtxError):
 
 
 class StackRepairedWarning(RuntimeWarning):
-    """Code in a scope left the thread's contexts unbalanced, and leaving put them right."""
+    """Code in a scope left the thread's contexts unbalanced, and leaving put them right.
+
+    The driver does not report the depth of its stack, so an extra entry that leaves the right
+    context current can go unnoticed until an outer scope ends.
+
+    For example:
+
+        with gpu_context("cuda0"):
+            driver.push_context(driver.primary_context(1))  # never popped, so leaving warns
+    """
 
 
 UNBALANCED = (

@@ -21,6 +21,14 @@ _LABELS = {"pycuda.driver": "pycuda", "numba.cuda": "numba"}
 def report() -> dict[str, Any]:
     """What `threadctx doctor --json` says of the driver and of this process. Starts nothing.
 
+    The keys are `driver_version`, `simulator`, `cuda_visible_devices`, `devices`,
+    `cuda_initialized`, `forked_too_late`, `fork_safe`, `threads`, `failing_gpus`, `claims_folder`,
+    `claims`, `libraries`, `changes` and `findings`. Only the command checks installed libraries.
+
+    A GPU's `has_context` misses non-primary contexts that no thread is bound to. Each claim has
+    `uuid`, `device` (None if the GPU is hidden here), `pid`, `in_other_container`, `user` and
+    `command`.
+
     For example:
 
         print(report()["findings"])

@@ -37,6 +37,10 @@ def inherit_in_threads() -> Inheritance:
 
     It holds while any of the returned objects has not been stopped. Initialises nothing.
 
+    A worker keeps a GPU that its initializer or `bind_thread` gave it. An initializer starts in the
+    context of the worker's starter, so selecting that same GPU in a library's own way cannot be
+    detected. Use `make_initializer` instead.
+
     For example:
 
         with inherit_in_threads(), gpu_context("cuda1"):

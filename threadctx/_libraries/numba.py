@@ -1,4 +1,7 @@
-"""Numba follows the driver's context. It needs no help."""
+"""Numba follows the driver's context. It needs no help.
+
+Its `cuda.close()` empties the thread's context stack, so leaving a scope after that warns.
+"""
 
 from threadctx._core import cuda_api
 from threadctx._scopes.adapter import NOT_STARTED, Adapter, device_name

@@ -1,4 +1,8 @@
-"""Runs code around the import of a module, whoever imports it, from one entry of sys.meta_path."""
+"""Runs code around the import of a module, whoever imports it, from one entry of sys.meta_path.
+
+wrapt's import hook is not used, because it cannot run before a module's body, which the patches for
+PyCUDA and Theano need.
+"""
 
 from __future__ import annotations
 

@@ -43,6 +43,9 @@ class Adapter:
 
         It is entered after the scope's push and left before its pop. It never sees an exception.
         If `current_device` has answered with the CPU, `device` may be that answer.
+
+        A thread that is bound for life leaves it as the thread ends, when `threading.local` data
+        may be gone. Errors are ignored then.
         """
         return nullcontext()
 

@@ -11,8 +11,12 @@ def capture() -> Binding:
     """A Binding for the context that this thread uses now. Initialises nothing.
 
     A device that a library has chosen for this thread comes first. Outside a scope, Theano's or
-    pygpu's default context stands in when none is current. Raises NoContextError when there is
-    nothing to capture.
+    pygpu's default context is used when none is current, or when libgpuarray has leaked another
+    one. Raises NoContextError when there is nothing to capture.
+
+    A pickled result means the same physical GPU in another process. A Binding for a non-primary
+    context or a library's context cannot be pickled, and entering one whose context has been
+    destroyed raises DriverError.
 
     For example:
 
@@ -26,6 +30,13 @@ def capture() -> Binding:
 
 def bind_thread(target: object) -> None:
     """Bind the calling thread to a GPU until it ends or is bound again. Initialises CUDA.
+
+    Inside a scope, the binding ends with that scope. On a thread that native code started, it lasts
+    as long as Python keeps its state for the thread, and `PyGILState_Ensure` creates a new state
+    for each callback.
+
+    Under gevent or eventlet it binds all the greenlets of the thread, unless it is called in a
+    monkey-patched `threading.Thread`, which it then binds alone.
 
     For example:
 

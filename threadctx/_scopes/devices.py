@@ -33,6 +33,9 @@ def devices() -> list[Device]:
 
     The list is empty when the driver finds none. With no driver it raises NoDriverError.
 
+    Before CUDA has started, it asks a helper process once. That fails if the driver has not
+    answered in 20 seconds, or in the number that THREADCTX_LIST_TIMEOUT gives.
+
     For example:
 
         names = [gpu.name for gpu in devices()]

@@ -33,11 +33,14 @@ _received: dict[_Name, _Cache] = {}  # these outlive the tasks that brought them
 class Loader(Protocol[_Loaded]):
     def __call__(self) -> _Loaded: ...
 
-    def preload(self, devices: object = "all") -> None: ...
+    def preload(self, devices: object = "all") -> None:
+        """Load now on each of `devices` that has no copy yet: `model.preload()`."""
 
-    def reload(self) -> None: ...
+    def reload(self) -> None:
+        """Load every copy again, and then swap them all in: `model.reload()`."""
 
-    def unload(self) -> None: ...
+    def unload(self) -> None:
+        """Drop this process's copies, and free their memory: `model.unload()`."""
 
 
 def load_once(loader: Callable[[], _Model], *, parallel: bool = False) -> Loader[_Model]:
@@ -46,6 +49,15 @@ def load_once(loader: Callable[[], _Model], *, parallel: bool = False) -> Loader
     Loaders take turns across the process, unless `parallel`. Callers that wait for a load share
     its model or its error; after an error the next call tries again. A model that the loader has
     left on another GPU is refused. The result also has `.preload()`, `.reload()` and `.unload()`.
+
+    A copy belongs to the context that `capture()` names when the call starts, and is loaded again
+    if that context is reset. The load runs on the default stream, and callers get the copy once its
+    GPU work has finished. The caller keeps its GPU, whichever one the loader selects. A model on
+    the CPU or on several GPUs is accepted, and so is any model if the caller has chosen no GPU.
+
+    A loader may call another, on its own thread or on one whose Thread or Future it waits for. If
+    it waits for that thread in any other way, it needs `parallel`. A loader that is sent to the
+    workers of joblib or Dask loads once in each.
 
     For example:
 

@@ -29,10 +29,17 @@ _first_time = allocate_lock()  # taken once, and never released
 
 
 def register(module_name: str, adapter_class: type[Adapter]) -> None:
-    """Use an adapter once `module_name` is imported: `register("fastlib", FastLibAdapter)`.
+    """Use an adapter once `module_name` is imported.
 
-    It imports nothing. Adapters are entered in the order of registration, and registering a pair
-    again does nothing.
+    It imports nothing. Adapters are entered in the order of registration, after the built-in ones,
+    and registering a pair again does nothing.
+
+    If the adapter raises, the thread is left as it was and a ThreadCtxError names the adapter. An
+    adapter from an entry point is switched off with a warning instead.
+
+    For example:
+
+        register("fastlib", FastLibAdapter)
     """
     if not isinstance(module_name, str) or not all(
         part.isidentifier() for part in module_name.strip().split(".")

@@ -83,7 +83,7 @@ def current_stream() -> Stream | None:
     """The running task's private stream, or None. Initialises nothing.
 
     Give its `.handle`, or the object itself where `__cuda_stream__` is understood, to libraries
-    other than PyTorch and CuPy.
+    other than PyTorch and CuPy. Its `.device` is the GPU's number.
 
     For example:
 

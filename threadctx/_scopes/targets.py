@@ -1,4 +1,9 @@
-"""Reads every spelling of a target."""
+"""Reads every spelling of a target.
+
+Case and surrounding spaces are ignored, and a GPU's name wins over a Theano context of that name.
+True, None, bytes and negative numbers are refused. So is "gpu-5", with up to three digits, which
+could be a number or a UUID.
+"""
 
 from __future__ import annotations
 

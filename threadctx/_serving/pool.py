@@ -116,7 +116,10 @@ class Pool(Generic[_Result]):
         return self._back_end.stats(self._dispatcher.stats())
 
     def close(self) -> None:
-        """Finish the calls that have been made, refuse others, and free the GPU's memory."""
+        """Finish the calls that have been made, refuse others, and free the GPU's memory.
+
+        Leaving `with pool:` does the same, and so does dropping the pool.
+        """
         self._dispatcher.close(True)
 
     def __enter__(self) -> Self:

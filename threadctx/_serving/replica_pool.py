@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from threadctx._core.calls import call_bound
 from threadctx._core.errors import ThreadCtxError
@@ -16,10 +16,19 @@ from threadctx._serving.back_end import BackEnd
 from threadctx._serving.pool import Pool, whole_number
 from threadctx._serving.spreading import spread
 
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    _Result = TypeVar("_Result", default=Any)  # so that a bare `ReplicaPool` is a valid annotation
+else:
+    from typing import TypeVar
+
+    _Result = TypeVar("_Result")
+
 _PLAIN = frozenset((type(None), bool, int, float, str, bytes))
 
 
-class ReplicaPool(Pool[Any]):
+class ReplicaPool(Pool[_Result]):
     """Serves any callable from several GPUs, to any number of threads and tasks.
 
         encode = ReplicaPool(lambda: Encoder().to("cuda").encode, devices="all", max_batch_size=64)
@@ -29,8 +38,44 @@ class ReplicaPool(Pool[Any]):
     serves one call at a time. `size` is the number of replicas, by default one for each GPU.
 
     With `max_batch_size`, a caller gives one item, and the replica gets a list of items and returns
-    a result for each. A call raises PoolFullError if `max_waiting` others are waiting already.
+    a result for each. Calls are joined if their keyword arguments are equal numbers or text. A call
+    raises PoolFullError if `max_waiting` others are waiting already.
+
+    Loaders run one at a time and must use the GPU that they are given, as those of `load_once` do.
     """
+
+    @overload
+    def __init__(
+        self,
+        loader: Callable[[], Callable[..., _Result]],
+        size: int | None = None,
+        *,
+        devices: object = None,
+        max_batch_size: None = None,
+        max_waiting: int | None = None,
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self,
+        loader: Callable[[], Callable[..., Iterable[_Result]]],
+        size: int | None = None,
+        *,
+        devices: object = None,
+        max_batch_size: int,
+        max_waiting: int | None = None,
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self: ReplicaPool[Any],
+        loader: Callable[[], Callable[..., Any]],
+        size: int | None = None,
+        *,
+        devices: object = None,
+        max_batch_size: int | None = None,
+        max_waiting: int | None = None,
+    ) -> None: ...
 
     def __init__(
         self,

@@ -10,11 +10,22 @@ from threadctx._watch.culprits import Culprit
 
 
 class StrayContextError(ThreadCtxError):
-    """A watch has ended that found contexts on GPUs which it did not allow."""
+    """A watch has ended that found contexts on GPUs which it did not allow.
+
+    For example:
+
+        with watch("cuda1", on_stray="raise"):
+            driver.primary_context(0)  # the end of the block raises StrayContextError
+    """
 
 
 class StrayContextWarning(RuntimeWarning):
-    """A watch has found a context on a GPU which it does not allow."""
+    """A watch has found a context on a GPU which it does not allow.
+
+    For example:
+
+        warnings.simplefilter("error", StrayContextWarning)
+    """
 
 
 _FOR_PYTHON = (

@@ -34,6 +34,23 @@ def watch(allowed: object = None, *, on_stray: str | Callable[[Stray], object] =
     time that the context is made, and an empty list means none. `on_stray` is "warn", "raise" (when
     the watch ends), or a function, which is called with each stray, on any thread.
 
+    A GPU is asked for by entering a scope, binding a thread, `driver.set_device` or Theano's `use`.
+    Making a Binding or setting Theano's flags is not enough. The main thread pauses for up to two
+    seconds while `on_stray` runs, and an error from it is raised when the watch ends. If the block
+    itself raised, that error wins and the watch's becomes a warning.
+
+    The result is a context manager with `.stop()` and `.strays`. Watches may overlap, and continue
+    in forked children. Each stray has these attributes, and `str(stray)` is the whole report:
+
+    - `device` and `thread` are the GPU's number and the thread's name.
+    - `stack` holds FrameSummary objects for your own line and its callers.
+    - `library` is the path of the shared library, for a native thread that has no stack.
+    - `already_there` says that the context is older than the watch, so nothing else is known.
+
+    CUPTI is looked for among the loaded libraries, NVIDIA's packages, the conda environment, the
+    toolkit (CUDA_HOME, CUDA_PATH, /usr/local/cuda) and the library path, in that order. Without it,
+    the driver is asked when `.strays` is read and when the watch ends.
+
     For example:
 
         with watch("cuda1", on_stray="raise"):

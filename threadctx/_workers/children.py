@@ -37,7 +37,13 @@ def child_env(
     """A copy of `env`, or of os.environ, in which a new process sees those GPUs alone, from cuda0.
 
     `target` is one GPU or several, read as this process would read them; "cpu" hides every GPU.
-    `numbers` writes nvidia-smi's numbers in place of UUIDs. Initialises nothing.
+    Initialises nothing. It changes these variables:
+
+    - CUDA_VISIBLE_DEVICES holds each GPU's UUID. With `numbers` it holds nvidia-smi's numbers, and
+      CUDA_DEVICE_ORDER is set to PCI_BUS_ID so that CUDA counts in the same way.
+    - In THEANO_FLAGS, `device` becomes cuda0. If the flags or .theanorc use `init_gpu_device` or
+      `contexts`, those do instead, and a named context stays on its GPU if the child has it.
+    - THEANO_GPU_IS_ALREADY_ACTIVE is removed.
 
     For example:
 

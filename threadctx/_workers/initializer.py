@@ -17,8 +17,9 @@ from threadctx._workers.dealing import RoundRobin
 def make_initializer(target: object = None) -> Callable[..., None]:
     """A pool initializer, or a DataLoader's `worker_init_fn`, that binds each worker.
 
-    None captures the caller's context now. A list, or "all", is dealt round-robin to threads,
-    by claims to other processes, and by number to workers that give one. Initialises nothing.
+    None captures the caller's context now. With a list, or "all", threads get the GPUs round-robin
+    and a DataLoader's workers get them by worker number. Other processes claim one, as `claim_gpu`
+    does, but keep every GPU visible under its usual number. CUDA starts when the result is called.
 
     For example:
 

@@ -34,6 +34,13 @@ class GpuProcessPoolExecutor(ProcessPoolExecutor):
     initialises nothing in this process, and works whether or not something else has.
 
     A worker that dies, or meets a sticky CUDA error, fails only its own task and is replaced.
+    While no worker can start, tasks fail with BrokenProcessPool.
+
+    Each worker holds a claim and has the settings of `child_env`, which also explains `numbers`.
+    Its driver reads them before the main script is imported again, so a script that sets
+    CUDA_VISIBLE_DEVICES at its top chooses the pool's GPUs and does not move a worker.
+
+    `mp_context` can only be "spawn". A daemonic process, such as a Celery child, cannot use a pool.
 
     For example:
 
@@ -93,7 +100,12 @@ class GpuProcessPoolExecutor(ProcessPoolExecutor):
     ) -> list[Future[_Result]]:
         """Run `fn` once in each worker, after the tasks submitted so far and before later ones.
 
-        It starts every worker. The futures, one for each, cannot be cancelled.
+        It starts every worker. The futures, one for each, cannot be cancelled. The future of a
+        worker whose GPU is failing gets an error.
+
+        For example:
+
+            concurrent.futures.wait(pool.broadcast(load_weights, path))
         """
         # Pickled for each worker, since a pickle may hold a handle that only one can take.
         tasks = [Task(Future(), pickled((fn, args, kwargs))) for _ in range(self._max_workers)]

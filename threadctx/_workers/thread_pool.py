@@ -30,10 +30,17 @@ class GpuThreadPoolExecutor(ThreadPoolExecutor):
     """A ThreadPoolExecutor that binds each task. Making one initialises nothing.
 
     Workers get `devices`, a list or "all", round-robin, and by default there is at least one for
-    each. With no `devices`, each task gets the context that its submitter had, or none.
+    each. With no `devices`, each task gets the context that its submitter had, or none. The tasks
+    of `map` get its caller's, even when `buffersize` submits them later.
+
+    The initializer runs on the worker's GPU, or with no `devices` in the context that the pool was
+    made in. It runs again when a worker moves off a failing GPU, and when it moves back. The pool
+    can serve as asyncio's default executor.
 
     With `private_streams`, each worker has its own stream (see `current_stream()`). A task sees
-    the GPU work queued before its submission, and its own is finished when its future resolves.
+    the work that its submitter had queued on the default stream, or on the current stream of
+    PyTorch, CuPy or Theano. Its own work is finished when its future resolves. A later pool reuses
+    the streams, their cached memory and their cuBLAS workspaces.
 
     For example:
 

@@ -16,6 +16,14 @@ class GpuMiddleware(Middleware):
 
     It turns `inherit()` on for as long as it exists. CUDA starts with the first request.
 
+    Equally busy GPUs are used round-robin, and one that is listed twice gets twice the share. "all"
+    means the GPUs that the worker sees, and each gets its context with its first request. If a
+    named GPU does not exist, every request raises DeviceError. A task or thread that outlives its
+    request keeps the GPU, but no longer counts as a request.
+
+    In Starlette, the middleware that was added last is the outermost. A `with gpu_context(...)`
+    around a dependency's `yield` moves that request alone, until the dependency ends.
+
     For example:
 
         app = GpuMiddleware(app, devices="all")

@@ -19,6 +19,7 @@ class GpuMiddleware(Middleware):
     """Runs each request on the least busy of `devices`, until its body is closed.
 
     It turns `inherit()` on for as long as it exists. CUDA starts with the first request.
+    It works on threads and on gevent, and chooses GPUs as the ASGI middleware does.
 
     For example:
 

@@ -1,4 +1,8 @@
-"""Runs one test in a process of its own, and reports it as though it had run here."""
+"""Runs one test in a process of its own, and reports it as though it had run here.
+
+The process is forked from a pytest that has read conftest.py and nothing more, so `only_gpus` also
+watches the import of the test's module. If pytest-timeout ends the process, its stacks are printed.
+"""
 
 from __future__ import annotations
 

@@ -32,7 +32,12 @@ def use_gpus(app: Any, devices: object = "all", *, numbers: bool = False) -> Non
     """Deal `devices` out to the app's worker processes or threads, and run its tasks bound.
 
     A prefork child sees only its own GPU, as cuda0. Nothing happens until a worker starts,
-    so a client with no GPU can import the app.
+    so a client with no GPU can import the app. `numbers` is as for `child_env`.
+
+    A replacement child takes the GPU that was freed. Scaling down ends idle children on the most
+    claimed GPUs, and waits while those are busy. Children that Celery spawns get 120 seconds to
+    start. A task that another calls directly runs in its caller's scope, and under the solo pool
+    `worker_process_init` runs bound.
 
     For example:
 

@@ -37,20 +37,39 @@ _latest: tuple[object, bool]  # the options of the latest hooks, for dirty worke
 def make_hooks(devices: object = "all", *, numbers: bool = False) -> tuple[_Hook, _Hook]:
     """`pre_fork` and `post_fork` hooks that give each worker one of `devices`, as cuda0.
 
-    pre_fork, post_fork = make_hooks(["cuda0", "cuda1"])  # in gunicorn.conf.py
+    The split stays even through `max_requests`, HUP, TTIN and TTOU, and a tie goes to the GPU with
+    the fewest claims. Dirty workers have a split of their own. Each worker's settings build on any
+    CUDA_VISIBLE_DEVICES and THEANO_FLAGS in `--env`, and `numbers` is as for `child_env`.
+
+    The sync, gthread, gevent, asgi and uvicorn workers are checked for a sticky CUDA error after
+    each request, and other kinds at each heartbeat.
+
+    For example, in gunicorn.conf.py:
+
+        pre_fork, post_fork = make_hooks(["cuda0", "cuda1"])
     """
     global _latest
     _latest = devices, numbers
 
     def choose_gpu(server: Any, worker: Any) -> None:
-        """In the master: picks the new worker's GPU, and keeps the split even."""
+        """In the master: picks the new worker's GPU, and keeps the split even.
+
+        For example, this sets both hooks:
+
+            gunicorn -c python:threadctx.integrations.gunicorn app:app
+        """
         # On HUP the oldest workers are about to go, so only those that will stay count.
         staying = _newest(server, server.num_workers - 1)
         worker._threadctx_gpu = _choose(devices, staying, server.num_workers)
         _scale_down_evenly(server.cfg, devices)
 
     def take_gpu(server: Any, worker: Any) -> None:
-        """In the worker: claims that GPU, hides the others, and binds. Initialises CUDA."""
+        """In the worker: claims that GPU, hides the others, and binds. Initialises CUDA.
+
+        For example, this sets both hooks:
+
+            gunicorn -c python:threadctx.integrations.gunicorn app:app
+        """
         if not hasattr(worker, "_threadctx_gpu"):
             raise ThreadCtxError("threadctx's post_fork hook needs its pre_fork too. Set both.")
         _take(worker, worker._threadctx_gpu, numbers)

@@ -1,4 +1,8 @@
-"""A scope sets `jax.default_device`."""
+"""A scope sets `jax.default_device`.
+
+On the simulator, the CPU devices that XLA_FLAGS=--xla_force_host_platform_device_count=4 gives are
+used in place of GPUs.
+"""
 
 from __future__ import annotations
 

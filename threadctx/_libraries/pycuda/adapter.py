@@ -1,4 +1,9 @@
-"""PyCUDA reads only its own context stack, and keys its caches on the wrapper, not the context."""
+"""PyCUDA reads only its own context stack, and keys its caches on the wrapper, not the context.
+
+A name such as "cuda0" means the primary context, under the first wrapper of it that we have seen.
+A bound daemon thread does not abort the process at exit unless it is inside a PyCUDA call then, and
+nor does a child that was forked inside a scope.
+"""
 
 from __future__ import annotations
 

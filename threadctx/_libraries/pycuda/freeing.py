@@ -2,6 +2,9 @@
 
 PyCUDA switches context for that only on the thread that made the context's wrapper. On any other it
 warns and leaks, and in a forked child it aborts.
+
+Buffers and memory pools are freed at once. A stream, event or module that is dropped outside its
+context is freed when the next one is made there.
 """
 
 from __future__ import annotations

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
 from threadctx._core.errors import DeviceError, ThreadCtxError
 from threadctx._locks import ForkSafeLock
@@ -13,11 +13,31 @@ from threadctx._serving.pool import Pool, whole_number
 from threadctx._serving.spreading import spread
 from threadctx._serving.updating import Updating
 
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Protocol
+
+    from typing_extensions import TypeVar
+
+    _Result = TypeVar("_Result", default=Any)  # so that a bare `ModelPool` is a valid annotation
+    _Output = TypeVar("_Output", covariant=True)
+
+    class _Module(Protocol[_Output]):
+        """PyTorch types a module's `__call__` as Any, so the result's type comes from `forward`."""
+
+        @property
+        def forward(self) -> Callable[..., _Output]: ...
+
+else:
+    from typing import TypeVar
+
+    _Result = TypeVar("_Result")
+
 # Recordings on more streams than this do not run side by side, by CUDA's default.
 _REPLICAS_FOR_REPLAY = 8
 
 
-class ModelPool(Pool[Any]):
+class ModelPool(Pool[_Result]):
     """Serves a module to any number of threads and tasks. Call it as you would the module.
 
         pool = ModelPool(model.eval(), devices="all", replay=True, max_batch_size=64)
@@ -30,7 +50,35 @@ class ModelPool(Pool[Any]):
     `replay` records repeated calls as CUDA graphs. With `max_batch_size`, calls that have to wait
     are joined along the first axis, up to that many rows. A call raises PoolFullError if
     `max_waiting` others are waiting already. `stats()` says why calls ran apart, or eagerly.
+
+    Before CUDA 12.4, recording can disturb CUDA calls on other threads. A call runs eagerly if
+    memory runs out while it is recorded. Each replica keeps a cuBLAS workspace of about 32 MB,
+    which later pools reuse.
     """
+
+    @overload
+    def __init__(
+        self,
+        model: _Module[_Result],
+        size: int | None = None,
+        *,
+        devices: object = None,
+        replay: bool = False,
+        max_batch_size: int | None = None,
+        max_waiting: int | None = None,
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self: ModelPool[Any],
+        model: object,
+        size: int | None = None,
+        *,
+        devices: object = None,
+        replay: bool = False,
+        max_batch_size: int | None = None,
+        max_waiting: int | None = None,
+    ) -> None: ...
 
     def __init__(
         self,
@@ -70,8 +118,10 @@ class ModelPool(Pool[Any]):
     def updating(self) -> Updating:
         """No call is running inside this block, and all later ones see what it has changed.
 
-        with pool.updating():
-            model.load_state_dict(weights)
+        For example:
+
+            with pool.updating():
+                model.load_state_dict(weights)
         """
         return _Updating(self._modules.updating)
 
