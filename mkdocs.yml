@@ -36,7 +36,7 @@ nav:
   - Share a machine:
       - docs/sweeps.md
       - docs/claims.md
-  - Find a fault:
+  - Debug a problem:
       - docs/troubleshooting.md
       - docs/watch.md
       - docs/testing.md

@@ -1,5 +1,8 @@
 """Prints docs/changes.md, from the declarations of the patches."""
 
+from itertools import groupby
+from operator import itemgetter
+
 from threadctx._patching.listing import declarations
 
 print("""\
@@ -7,17 +10,16 @@ print("""\
 
 <!-- Generated: python build_tools/changes_page.py > docs/changes.md -->
 
-Importing threadctx changes nothing. Each patch below is applied once, when its feature is first
-used and the library has been imported, and is never undone. One that names no feature comes with
-the first scope. `GpuMiddleware`, `claim_gpu()` and gunicorn's hooks turn inheritance on.
+Importing threadctx patches nothing. Each patch below is applied once you have imported its library
+and used its feature, or entered a scope if it names no feature. Patches are never undone.
+`GpuMiddleware`, `claim_gpu()` and gunicorn's hooks all turn on inheritance. To notice imports,
+threadctx adds one finder to `sys.meta_path`.
 
-A patch first checks that it fits the library. If it does not, nothing is changed and you get a
-warning, or an error where work could land on the wrong GPU. `threadctx doctor` lists the patches
-too, and `report()["changes"]` says which have been applied. To learn of later imports, threadctx
-adds one finder to `sys.meta_path`.
-
-| Library | What | Effect |
-|---|---|---|""")
-for library, what, effect in declarations():
-    name = what.replace("__", r"\_\_")
-    print(f"| {library} | {name} | {effect} |")
+If a patch does not fit your version of a library, it changes nothing and you get a warning, or an
+error if work could go to the wrong GPU. `report()["changes"]` shows which ones are applied.\
+""")
+for library, patches in groupby(declarations(), key=itemgetter(0)):
+    print(f"\n## {library}\n")
+    for _, what, effect in patches:
+        name = what.replace("__", r"\_\_")
+        print(f"- **{name}:** {effect}")

@@ -3,6 +3,7 @@
 Most run on two simulated GPUs. The quick starts run on any GPU: a real one if they have kernels.
 """
 
+import ast
 import importlib
 import inspect
 import re
@@ -10,9 +11,17 @@ import re
 import pytest
 from support import ROOT, python, write
 
+import threadctx
 from threadctx.testing import simulated_env
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+PUBLIC_MODULES = [
+    *("threadctx", "threadctx.driver", "threadctx.adapters", "threadctx.testing"),
+    *("threadctx.integrations.theano", "threadctx.integrations.keras"),
+    *("threadctx.integrations.gunicorn", "threadctx.integrations.torch"),
+    *("threadctx.integrations.asgi", "threadctx.integrations.wsgi"),
+    pytest.param("threadctx.integrations.celery", marks=pytest.mark.celery),
+]
 REQUEST = """
 from fastapi.testclient import TestClient
 assert len(TestClient(app).post("/predict", json=[1, 2, 3, 4]).json()) == 2
@@ -60,26 +69,16 @@ def test_links_lead_somewhere():
             assert (page.parent / target).exists(), (page.name, target)
 
 
-@pytest.mark.parametrize(
-    "module",
-    [
-        *("threadctx", "threadctx.driver", "threadctx.adapters", "threadctx.testing"),
-        *("threadctx.integrations.theano", "threadctx.integrations.keras"),
-        *("threadctx.integrations.gunicorn", "threadctx.integrations.torch"),
-        *("threadctx.integrations.asgi", "threadctx.integrations.wsgi"),
-        pytest.param("threadctx.integrations.celery", marks=pytest.mark.celery),
-    ],
-)
+@pytest.mark.parametrize("module", PUBLIC_MODULES)
 def test_the_api_page_lists_exactly_the_public_names(module):
     page = (ROOT / "docs" / "api.md").read_text()
     sections = dict(re.findall(r"^## (.*)\n((?:(?!## ).*\n)*)", page, re.MULTILINE))
     names = set(importlib.import_module(module).__all__)
-    if module in sections:
-        text = sections[module] + sections["Errors"] * (module == "threadctx")
-        cells = re.findall(r"^\| (`.*?) \|", text, re.MULTILINE)
+    if module == "threadctx":
+        cells = re.findall(r"^\| (`.*?) \|", sections[module] + sections["Errors"], re.MULTILINE)
     else:
         cells = re.findall(rf"^\| `{module}` \| (.*) \|", page, re.MULTILINE)
-    assert set(re.findall(r"`(\w+)[(`]", " ".join(cells))) == names - {"adapters", "driver"}
+    assert set(re.findall(r"`(\w+)`", " ".join(cells))) == names - {"adapters", "driver"}
 
 
 def test_the_page_of_changes_is_up_to_date():
@@ -89,14 +88,23 @@ def test_the_page_of_changes_is_up_to_date():
     )
 
 
-@pytest.mark.parametrize("module", ["", ".driver", ".testing", ".integrations.theano"])
+@pytest.mark.parametrize("module", PUBLIC_MODULES)
 def test_each_public_name_has_an_example(module):
-    home = importlib.import_module(f"threadctx{module}")
+    home = importlib.import_module(module)
     things = {name: getattr(home, name) for name in home.__all__}
     bare = [
         name
         for name, thing in things.items()
-        if not name.endswith(("Error", "Warning")) and not inspect.ismodule(thing)
-        if "\n\n    " not in inspect.getdoc(thing)
+        if not inspect.ismodule(thing) and "\n\n    " not in inspect.getdoc(thing)
     ]
     assert bare == []
+
+
+@pytest.mark.parametrize(("stub", "module"), [("scope", threadctx), ("cuda_api", threadctx.driver)])
+def test_the_stubs_repeat_the_compiled_docstrings(stub, module):
+    """An editor cannot read a compiled module, so it shows the stub's docstring."""
+    tree = ast.parse((ROOT / "threadctx" / "_core" / f"{stub}.pyi").read_text())
+    public = [node for node in tree.body if getattr(node, "name", None) in module.__all__]
+    assert public
+    for node in public:
+        assert ast.get_docstring(node) == inspect.getdoc(getattr(module, node.name))
