@@ -16,7 +16,7 @@ from threadctx._core.errors import (
 from threadctx._core.scope import Binding, gpu_context
 from threadctx._scopes.binding import bind_thread, capture, unbind_thread
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _upcalls.installed = _wiring.Wiring()
 
