@@ -30,6 +30,7 @@ BENCHMARKS = {
     "theano_training": "keras",
     "theano_pools": "theano",
     "theano_replay": "keras",
+    "theano_fit": "keras",
 }
 
 

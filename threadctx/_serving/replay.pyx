@@ -15,7 +15,7 @@ from threadctx._core.cuda_api cimport (
 from threadctx._serving.waking cimport after_gil, before_gil, dropped_gil
 
 cdef enum:
-    CAPACITY = 32
+    CAPACITY = 128
 
 MOST_ARGUMENTS = CAPACITY
 MISSED, FLAGGED = object(), object()

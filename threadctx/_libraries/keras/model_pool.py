@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,6 +13,7 @@ from typing import Any
 from threadctx._core.errors import ThreadCtxError
 from threadctx._libraries.keras.blame import with_layers
 from threadctx._libraries.keras.direct import DirectPredict
+from threadctx._libraries.keras.training import Trainer, trainer, view_with
 from threadctx._libraries.theano.compiling import compile_lock
 from threadctx._libraries.theano.graphs import Cell, cells_of
 from threadctx._libraries.theano.pool.back_end import Copies, Job
@@ -63,10 +65,7 @@ class _Predictor:
         return self._model_view().predict_generator(generator, *args, **kwargs)
 
     def _model_view(self, function: Any = None) -> Any:
-        """The model with another predict function. copy.copy() would duplicate its weights."""
-        view = object.__new__(type(self._model))
-        vars(view).update(vars(self._model), predict_function=partial(function or self._function))
-        return view
+        return view_with(self._model, predict_function=partial(function or self._function))
 
 
 def _prepare(
@@ -93,7 +92,7 @@ class ModelPool(_Predictor, Pool[Any]):
 
     A stateful model's plain predictions run one at a time, on its own states; a `session()` has
     private ones. Training and evaluating use the model itself, and predictions are served between
-    their batches. The options are as for `FunctionPool`.
+    their batches. The options are as for `FunctionPool`, and `replay` covers training steps too.
     """
 
     def __init__(
@@ -136,7 +135,7 @@ class ModelPool(_Predictor, Pool[Any]):
         # It serves through the function's pool, and differs only in how a call is prepared.
         shared = "_dispatcher", "_back_end", "_most_rows", "_most_waiting"
         vars(self).update({name: vars(pool)[name] for name in shared})
-        plain = _Predictor(*parts)
+        plain, self._trainer = _Predictor(*parts), Trainer(model) if replay else None
         self._prepare, self._plainly = partial(_prepare, plain, pool._copies), plain.predict
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
@@ -165,15 +164,19 @@ class ModelPool(_Predictor, Pool[Any]):
 
     def fit(self, *args: Any, **kwargs: Any) -> Any:
         """As `Model.fit`."""
-        return call_with(called_by_pool, True, self._model.fit, *args, **kwargs)
+        return self._train(self._model.fit, *args, **kwargs)
 
     def fit_generator(self, *args: Any, **kwargs: Any) -> Any:
         """As `Model.fit_generator`."""
-        return call_with(called_by_pool, True, self._model.fit_generator, *args, **kwargs)
+        return self._train(self._model.fit_generator, *args, **kwargs)
 
     def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
         """As `Model.train_on_batch`."""
-        return call_with(called_by_pool, True, self._model.train_on_batch, *args, **kwargs)
+        return self._train(self._model.train_on_batch, *args, **kwargs)
+
+    def _train(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        as_pool = call_with, called_by_pool, True, method
+        return call_with(trainer, self._trainer, *as_pool, *args, **kwargs)
 
     @contextmanager
     def session(self) -> Iterator[ModelSession]:
@@ -189,11 +192,24 @@ class ModelPool(_Predictor, Pool[Any]):
             yield ModelSession(self._model, function, access, self._direct, reset)
 
     def stats(self) -> dict[str, Any]:
-        """As `FunctionPool.stats`. A reason that names an op also names its layer."""
-        stats = super().stats()
-        reasons = stats["not_replayed_because"].items()
-        named = {with_layers(reason, self._model): count for reason, count in reasons}
-        return stats | {"not_replayed_because": named}
+        """As `FunctionPool.stats`. A reason that names an op also names its layer.
+
+        With replay, each step of training counts as a call.
+        """
+        stats, steps = super().stats(), Counter[Any](self._trainer.counts if self._trainer else ())
+        for name in ("calls", "batches"):
+            stats[name] += sum(steps.values())
+        stats["replayed"] += steps.pop(None, 0)
+        reasons = Counter[str]()
+        for reason, count in (steps + Counter(stats["not_replayed_because"])).items():
+            reasons[with_layers(reason, self._model)] += count
+        return stats | {"not_replayed_because": dict(reasons)}
+
+    def close(self) -> None:
+        """Finish the calls that have been made, refuse others, and free the GPU's memory."""
+        if self._trainer is not None:
+            self._trainer.close()
+        super().close()
 
     def updating(self) -> Updating:
         """No pool is using the weights inside this block, so they can change as one."""

@@ -10,6 +10,7 @@ from multiprocessing.pool import ThreadPool
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
+from threadctx._libraries.keras.training import step_for, view_with
 from threadctx._libraries.theano.functions import access_for
 from threadctx._libraries.theano.snapshots import reading
 from threadctx._patching.patches import patch, replace, wrap
@@ -125,7 +126,11 @@ def _on_batch(
 ) -> Any:
     if getattr(model, name, None) is None and getattr(model, "_is_compiled", False):
         getattr(model, f"_make_{name}")()  # before the grant, which would keep predictions waiting
-    return _batch(model, getattr(model, name, None), method, model, *args, **kwargs)
+    function = getattr(model, name, None)
+    if (step := step_for(model, function)) is not function:
+        _tally_of(model)  # so that the view shares it
+        model = view_with(model, train_function=step)
+    return _batch(model, function, method, model, *args, **kwargs)
 
 
 def _as_run(
@@ -153,7 +158,8 @@ def _as_run(
 def _fit_loop(
     loop: Callable[..., Any], model: Any, function: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    return _as_run(True, loop, model, partial(_batch, model, function, function), *args, **kwargs)
+    step = partial(_batch, model, function, step_for(model, function))
+    return _as_run(True, loop, model, step, *args, **kwargs)
 
 
 def _test_loop(loop: Callable[..., Any], model: Any, f: Any, *args: Any, **kwargs: Any) -> Any:

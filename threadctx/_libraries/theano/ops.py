@@ -15,8 +15,8 @@ _VOLTA = 70
 
 @patch("theano", "ops on the GPU")
 def mend_ops() -> None:
-    """Transfers take any layout. `any`, `all`, `argmax` and `to_one_hot` stay on the GPU, and
-    `topk` runs on the host where its kernels cannot be compiled.
+    """Transfers take any layout. `any`, `all`, `argmax`, `to_one_hot` and softmax's gradient stay
+    on the GPU, and `topk` runs on the host where its kernels cannot be compiled.
     """
     theano = sys.modules["theano"]
     tensor, back_end = theano.tensor, sys.modules["theano.gpuarray.opt"]
@@ -25,7 +25,7 @@ def mend_ops() -> None:
     for optimizers in (back_end.gpu_optimizer, back_end.gpu_optimizer2):
         wrap(optimizers["local_gpua_topkop"], "transform", _unless_from_volta)
     replace(sys.modules["theano.tensor.sort"], "_topk_py_impl", _top_on_host)
-    reductions = [tensor.elemwise.Any, tensor.elemwise.All, tensor.Argmax]
+    reductions = [tensor.elemwise.Any, tensor.elemwise.All, tensor.Argmax, tensor.nnet.SoftmaxGrad]
     rewrite = theano.gof.local_optimizer(reductions)(_with_gpu_reductions)
     back_end.register_opt(name="threadctx_reductions")(rewrite)
 
@@ -82,6 +82,9 @@ def _with_gpu_reductions(node: Any) -> list[Any] | None:
         result = tensor.eq(tensor.eq(x, 0).astype("float32").sum(op.axis), 0)
     elif type(op) is tensor.Argmax and len(op.axis) == 1 and x.dtype in ("float32", "float64"):
         result = _argmax(x, *op.axis)
+    elif type(op) is tensor.nnet.SoftmaxGrad:  # only cuDNN has this one
+        softmax = node.inputs[1]
+        result = (x - (x * softmax).sum(-1, keepdims=True)) * softmax
     else:
         return None
     return [tensor.patternbroadcast(result, node.outputs[0].broadcastable)]

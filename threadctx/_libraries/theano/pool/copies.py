@@ -7,7 +7,7 @@ import gc
 import os
 import warnings
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 from threadctx._core import cuda_api
 from threadctx._core.errors import ThreadCtxError
@@ -35,6 +35,22 @@ from threadctx._workers.dealing import RoundRobin
 _DEFAULT_CONNECTIONS = 8
 
 
+class Needs(NamedTuple):
+    contexts: list[Any]  # of CUDA
+    cudnn: bool
+    tied: str  # the names of the ops that work only in Theano's own context
+
+
+def needs_of(functions: list[Any]) -> Needs:
+    nodes = [node for function in functions for node in all_nodes(function)]
+    variables = [variable for node in nodes for variable in node.inputs + node.outputs]
+    variables += [variable for function in functions for variable in function.maker.fgraph.inputs]
+    contexts = cuda_contexts_of(variables)
+    direct = [node.op for node in nodes if contexts and calls_cuda_directly(node.op)]
+    tied = ", ".join(sorted({type(op).__name__ for op in direct if not is_cudnn(op)}))
+    return Needs(contexts, bool(direct), tied)
+
+
 def make_lender(
     functions: list[Any],
     reading: AccessSet,
@@ -43,19 +59,19 @@ def make_lender(
     private_streams: bool,
     replay: bool,
 ) -> Lender:
-    nodes = [node for function in functions for node in all_nodes(function)]
-    variables = [variable for node in nodes for variable in node.inputs + node.outputs]
-    variables += [variable for function in functions for variable in function.maker.fgraph.inputs]
-    contexts = cuda_contexts_of(variables)
-    direct = [node.op for node in nodes if contexts and calls_cuda_directly(node.op)]
-    tied = ", ".join(sorted({type(op).__name__ for op in direct if not is_cudnn(op)}))
+    contexts, needs_cudnn, tied = needs = needs_of(functions)
     if private_streams and tied:
         raise ThreadCtxError(
             f"private_streams cannot serve a graph with {tied}: solver, FFT and other such handles "
             "belong to Theano's own context. Leave private_streams off."
         )
     private = bool(contexts) and not tied and (private_streams or replay)
-    obstacles = [_obstacle(function, replay, contexts, tied) for function in functions]
+    obstacles = [
+        (obstacle_in_set_up(each, needs) or recordable.obstacle(each))
+        if replay
+        else "replay is off"
+        for each in functions
+    ]
     gpus = _deal(devices, size, contexts)
     modes = {type(function.maker.mode).__name__ for function in functions}
     if "NanGuardMode" in modes and (private or set(gpus) != {None}):
@@ -65,8 +81,8 @@ def make_lender(
         )
     if private:
         _check_connections(max(map(gpus.count, gpus)))
-    budget = _budget(contexts, max(map(gpus.count, gpus)) * len(functions))
-    builder = _Builder(functions, contexts, private, bool(direct), obstacles, budget)
+    budget = recording_budget(contexts, max(map(gpus.count, gpus)) * len(functions))
+    builder = _Builder(functions, contexts, private, needs_cudnn, obstacles, budget)
     replicas = builder.build(gpus, reading)
     for replica, own in zip(replicas, gpus):
         replica.siblings = [each for each, gpu in zip(replicas, gpus) if gpu == own]
@@ -74,14 +90,14 @@ def make_lender(
     return Lender(replicas, gpus, reading, one_stream)
 
 
-def _budget(contexts: list[Any], sharers: int) -> int:
+def recording_budget(contexts: list[Any], sharers: int) -> int:
     """The bytes for one function's recordings on one copy."""
     return int(contexts[0].total_gmem * SHARE_FOR_RECORDINGS / sharers) if contexts else 0
 
 
-def _obstacle(function: Any, replay: bool, contexts: list[Any], tied: str) -> str | None:
-    if not replay:
-        return "replay is off"
+def obstacle_in_set_up(function: Any, needs: Needs) -> str | None:
+    """Why it cannot be replayed, whatever its graph does."""
+    contexts, _, tied = needs
     if len(contexts) != 1:
         return "it does not run on one CUDA GPU"
     if tied:
@@ -92,7 +108,7 @@ def _obstacle(function: Any, replay: bool, contexts: list[Any], tied: str) -> st
         return "it needs one of Theano's usual linkers, such as cvm"
     if _checks_each_op(function):
         return "its mode checks each op"
-    return recordable.obstacle(function)
+    return None
 
 
 def _checks_each_op(function: Any) -> bool:

@@ -28,7 +28,7 @@ class FixedState:
     def put(self, cells: list[Cell], buffers: list[Any]) -> None:
         """As `move_in`, for buffers that have the values already."""
         for cell, buffer in zip(cells, buffers):
-            self._cells[id(cell)] = cell
+            self._buffers[id(cell), buffer.shape], self._cells[id(cell)] = buffer, cell
             cell[0] = buffer
 
     def move_in(self, cell: Cell) -> Any:

@@ -19,6 +19,7 @@ from threadctx._serving.replay import FLAGGED, MISSED, MOST_ARGUMENTS, Replays
 
 _MOST_KEYED_BYTES = 256
 _MOST_FED_BYTES = 64 << 20
+_PART_OF_CHANGE = 0.01
 
 
 class Player:
@@ -86,7 +87,7 @@ class Player:
         """Recordings give their memory up to a call that needs it."""
         try:
             return ordinary(args, kwargs)
-        except _failures() as error:
+        except failures() as error:
             is_memory = isinstance(error, MemoryError) or "OUT_OF_MEMORY" in str(error)
             if not is_memory or not self.replays.recent:
                 raise
@@ -140,7 +141,7 @@ class Player:
         reason = "it was being recorded"
         try:
             before = [cell[0].copy() for cell in self.state]
-        except _failures():
+        except failures():
             self._count("there was no memory to record it")
             return ordinary(args, {})
         try:
@@ -150,7 +151,7 @@ class Player:
                 self._record_and_check(
                     args, arrays, before, _as_list(self._function, result), after
                 )
-            except _failures() as error:
+            except failures() as error:
                 reason = str(error) if isinstance(error, NotRecorded) else "recording it failed"
                 self._admission.note_failure(key, reason)
                 release_frames(error)  # they hold the recording, whose memory the next call needs
@@ -186,8 +187,10 @@ class Player:
         trial = Replays(own_contexts.weights_stream, (), self._hidden)
         trial.recent.append(replay)
         outputs = trial.play(arrays)
-        if not isinstance(outputs, list) or not all(
-            map(_agree, [*outputs, *(cell[0] for cell in self.state)], [*results, *after])
+        if not (
+            isinstance(outputs, list)
+            and all(map(_agree, outputs, results))
+            and _changed_alike(before, [cell[0] for cell in self.state], after)
         ):
             raise NotRecorded("its recording gave another answer")
         self.replays.recent.insert(0, replay)
@@ -197,7 +200,7 @@ class Player:
         )
 
 
-def _failures() -> tuple[type[Exception], ...]:
+def failures() -> tuple[type[Exception], ...]:
     """What comes of a lack of memory, or of zeros read in a capture. Others pass through."""
     from_ops = ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError
     return NotRecorded, *gpu_refusals(), *from_ops
@@ -215,6 +218,22 @@ def _agree(found: Any, expected: Any) -> bool:
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
     slack = 16 * np.finfo(found.dtype).eps * scale
     return bool(np.allclose(found, expected, rtol=0, atol=slack, equal_nan=True))
+
+
+def _changed_alike(before: list[Any], found: list[Any], expected: list[Any]) -> bool:
+    """An optimiser magnifies the rounding of a gradient that is about 0, so a variable may differ
+    by a small part of the whole change.
+    """
+    import numpy as np
+
+    error = change = 0.0
+    for arrays in zip(before, found, expected):
+        old, new, right = map(np.asarray, arrays)
+        is_float = right.dtype.kind == "f"
+        if not _agree(new, right):
+            error += np.square(new - right, dtype=float).sum() if is_float else np.inf
+        change += np.nansum(np.square(right - old, dtype=float)) if is_float else 0
+    return bool(error <= _PART_OF_CHANGE**2 * change and np.isfinite(error))
 
 
 def _as_list(function: Any, result: Any) -> list[Any]:

@@ -57,7 +57,7 @@ def _host_reader(node: Any) -> Any:
     """For a download, the first node that uses its values. Otherwise the node itself."""
     clients = node.outputs[0].clients if is_download(node.outputs[0]) else ()
     users = (user for user, _ in clients if user != "output")
-    return next(filterfalse(_needs_only_shapes, users), node)
+    return next(filterfalse(needs_only_shapes, users), node)
 
 
 def _scalar_ops(op: Any) -> Iterator[Any]:
@@ -69,12 +69,12 @@ def _scalar_ops(op: Any) -> Iterator[Any]:
 
 def _reads_gpu_data(node: Any) -> bool:
     # A branch passes values through, and the nodes of an inner function answer for themselves.
-    if _needs_only_shapes(node) or type(node.op).__name__ == "IfElse" or inner_functions(node.op):
+    if needs_only_shapes(node) or type(node.op).__name__ == "IfElse" or inner_functions(node.op):
         return False
     return any(map(is_on_gpu, node.inputs)) and not all(map(is_on_gpu, node.outputs))
 
 
-def _needs_only_shapes(node: Any) -> bool:
+def needs_only_shapes(node: Any) -> bool:
     ops = sys.modules["theano.compile.ops"]
     return node != "output" and isinstance(node.op, (ops.Shape, ops.Shape_i))
 
@@ -83,7 +83,7 @@ def _is_final_download(node: Any, fgraph: Any) -> bool:
     return (
         is_download(node.outputs[0])
         and node in fgraph.apply_nodes
-        and all(user == "output" or _needs_only_shapes(user) for user, _ in node.outputs[0].clients)
+        and all(user == "output" or needs_only_shapes(user) for user, _ in node.outputs[0].clients)
     )
 
 
@@ -92,11 +92,14 @@ def is_download(variable: Any) -> bool:
     return variable.owner is not None and isinstance(variable.owner.op, download)
 
 
+def is_upload(node: Any) -> bool:
+    return isinstance(node.op, sys.modules["theano.gpuarray.basic_ops"].GpuFromHost)
+
+
 def is_only_uploaded(variable: Any) -> bool:
     """Whether the host never looks at the values in this input."""
-    upload = sys.modules["theano.gpuarray.basic_ops"].GpuFromHost
     return all(
-        user != "output" and (_needs_only_shapes(user) or isinstance(user.op, upload))
+        user != "output" and (needs_only_shapes(user) or is_upload(user))
         for user, _ in variable.clients
     )
 

@@ -11,6 +11,7 @@ from threadctx._core.errors import ThreadCtxError
 from threadctx._libraries.theano.functions import call_without_access
 from threadctx._libraries.theano.graphs import Cell, cells_of, is_on_gpu
 from threadctx._libraries.theano.pool.fixed_state import FixedState
+from threadctx._libraries.theano.pool.link import Link
 from threadctx._libraries.theano.pool.player import Player
 from threadctx._libraries.theano.pool.random_state import RandomCells
 from threadctx._libraries.theano.pool.refill import Refill
@@ -46,31 +47,6 @@ class PrivateState:
         self.has_ended = False
 
 
-class _Link:
-    """A cell of our own that follows a real one. `on_move()` runs before it takes a new value."""
-
-    def __init__(
-        self, real: Cell, adopt: Callable[[Any], Any], on_move: Callable[[], object] | None
-    ) -> None:
-        self.real, self._adopt, self._on_move = real, adopt, on_move
-        self._adopted = adopt(real[0])
-        self.own: Cell = [self._adopted]
-        self.seen: Cell = [real[0]]
-
-    def follow(self) -> None:
-        value = self.real[0]
-        if value is not self.seen[0]:
-            if self._on_move:
-                self._on_move()
-            self.own[0] = self._adopted = self._adopt(value)
-            self.seen[0] = value
-        self.own[0] = self._adopted
-
-    def fork(self) -> None:
-        """Puts a copy of the value in our cell, until the next `follow()`."""
-        self.own[0] = copy.deepcopy(self.own[0])
-
-
 class Replica:
     """Make it with the compile lock held. Use it under a grant of it and of the variables.
 
@@ -95,8 +71,8 @@ class Replica:
         cells = [cells_of(original) for original in originals]
         self._state_ids = {id(cell) for each in cells for cell in each.changed}
         self._random = RandomCells([cell for each in cells for cell in each.random])
-        self._state: dict[int, _Link] = {}
-        self._weights: dict[int, _Link] = {}  # without contexts of its own, the real cells serve
+        self._state: dict[int, Link] = {}
+        self._weights: dict[int, Link] = {}  # without contexts of its own, the real cells serve
         self._occupant: PrivateState | None = None
         self._returns_gpu = [
             any(is_on_gpu(spec.variable) for spec in original.maker.outputs)
@@ -152,7 +128,7 @@ class Replica:
         if key not in links:
             source = self._mirror.cell_for(real) if self._mirror else real
             adopt = own_contexts.view if own_contexts else _unchanged
-            links[key] = _Link(source, adopt, self._outdate if links is self._weights else None)
+            links[key] = Link(source, adopt, self._outdate if links is self._weights else None)
         return links[key].own
 
     def _take_up(self, state: PrivateState | None) -> None:

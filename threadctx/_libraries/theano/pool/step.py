@@ -1,0 +1,141 @@
+"""Replays a function that changes the real variables, as a training step does."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from threadctx._core.scope import gpu_context
+from threadctx._libraries.theano.compiling import compile_lock
+from threadctx._libraries.theano.functions import access_for, call_without_access
+from threadctx._libraries.theano.graphs import Cell
+from threadctx._libraries.theano.pool import recordable
+from threadctx._libraries.theano.pool.copies import (
+    Needs,
+    needs_of,
+    obstacle_in_set_up,
+    recording_budget,
+)
+from threadctx._libraries.theano.pool.fixed_state import FixedState
+from threadctx._libraries.theano.pool.link import Link
+from threadctx._libraries.theano.pool.memory import release_frames
+from threadctx._libraries.theano.pool.player import Player, failures
+from threadctx._libraries.theano.pool.recorder import NotRecorded
+from threadctx._libraries.theano.pool.relink import relink
+from threadctx._libraries.theano.pool.replica_contexts import ReplicaContexts
+from threadctx._libraries.theano.pool.stages import Stages
+from threadctx._libraries.theano.pool.updates import wait_for_default_streams
+from threadctx._serving.access import call_with_access, is_inside_update
+
+
+class Step:
+    """Called as `function` is, with a value for each input. It must return a list.
+
+    `counts` has its calls: under None if they were replayed, and otherwise under the reason.
+    """
+
+    def __init__(self, function: Any, counts: Counter[str | None]) -> None:
+        self._function, self._counts, self._access = function, counts, access_for(function)
+        self._copy: _Copy | None = None
+        needs = needs_of([function])
+        self._obstacle = obstacle_in_set_up(function, needs)
+        if self._obstacle is None:
+            try:
+                with compile_lock, gpu_context(needs.contexts[0]):
+                    self._stages = Stages(function)
+                    self._obstacle = recordable.obstacle(self._stages.middle)
+                    self._copy = None if self._obstacle else _Copy(self._stages.middle, needs)
+            except failures() as error:
+                self._obstacle = _explain(error)
+
+    def __call__(self, *args: Any) -> Any:
+        return call_with_access(self._access, self._call, args)
+
+    def _call(self, args: tuple[Any, ...]) -> Any:
+        obstacle = self._obstacle
+        if self._copy is not None:
+            try:
+                values = self._stages.values_for(args)
+                crossings, reason = self._copy.call(tuple(self._stages.before(values)))
+            except failures() as error:
+                obstacle = _explain(error)
+                release_frames(error)
+                self._copy.release_memory()
+            else:
+                self._counts[reason] += 1
+                return self._stages.after(values, crossings)
+        # The variables are as they were. If this raises too, the arguments were to blame.
+        outputs = self._function(*args)
+        self._copy, self._obstacle = None, obstacle
+        self._counts[obstacle] += 1
+        return outputs
+
+
+def _explain(error: Exception) -> str:
+    text = str(error).partition("\n")[0]
+    return text if isinstance(error, NotRecorded) else f"its copy failed ({text:.120})"
+
+
+class _Copy:
+    """The GPU's stage, on a stream of its own. A recording updates the real arrays in place.
+
+    An ordinary call works on copies of them, so one that fails has changed nothing.
+    """
+
+    def __init__(self, middle: Any, needs: Needs) -> None:
+        own = self._contexts = ReplicaContexts(needs.contexts, True, None, needs.cudnn, True)
+        self._links: list[Link] = []
+        self._state: list[Cell] = []
+        self._fixed = FixedState()
+        self._function = own.call(relink, middle, self._cell_for, own.adopt_constant)
+        call_without_access(self._function)
+        self._player = Player(
+            self._function,
+            own,
+            self._fixed,
+            [(link.real, link.seen) for link in self._links],
+            set(map(id, self._state)),
+            recording_budget(needs.contexts, 1),
+        )
+
+    def _cell_for(self, spec: Any, real: Cell) -> Cell:
+        self._links.append(link := Link(real, self._contexts.view, None))
+        if spec.update is not None:
+            self._state.append(link.own)
+        return link.own
+
+    def call(self, args: tuple[Any, ...]) -> tuple[list[Any], str | None]:
+        """The outputs, and why it was not replayed."""
+        player, replays = self._player, self._player.replays
+        if is_inside_update():
+            wait_for_default_streams(self._contexts.originals)
+        launched, outputs = replays.launched, replays.play(args)
+        if type(outputs) is not list:
+            outputs = self._after_miss(outputs, args)
+        return outputs, None if replays.launched != launched else player.last_reason
+
+    def _after_miss(self, outcome: object, args: tuple[Any, ...]) -> Any:
+        for link in self._links:
+            self._player.replays.stale |= link.real[0] is not link.seen[0]
+            link.follow()
+        views = [cell[0] for cell in self._state]
+        self._fixed.put(self._state, views)
+        self._contexts.wait_for_originals()
+        try:
+            outputs = self._player.after_miss(outcome, args, {}, self._call_on_copies)
+            if any(cell[0].shape != view.shape for cell, view in zip(self._state, views)):
+                raise NotRecorded("it changes the shape of a variable")
+            for cell in self._state:
+                self._fixed.move_in(cell)
+            return outputs
+        finally:
+            self._contexts.finish()
+
+    def _call_on_copies(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._fixed.move_out()
+        return self._contexts.call(self._function, *args)
+
+    def release_memory(self) -> None:
+        """That of the state's copies, which the function itself may now need."""
+        for link in self._links:
+            link.own[0] = None
