@@ -102,6 +102,27 @@ def test_options_are_joined_only_if_equal_and_no_shape_starves():
     assert batches == [(2, 4), (2.0, 4), (3, 4), (2, 2), (2.0, 2), (3, 2)]
 
 
+def test_a_crowd_that_calls_again_at_once_lets_a_rare_shape_in():
+    done = threading.Event()
+
+    def model(items, scale=1):
+        time.sleep(0.001)
+        return [item * scale for item in items]
+
+    def keep_calling(number):
+        while not done.is_set():
+            assert pool(number) == number
+
+    with ReplicaPool(lambda: model, 4, max_batch_size=16) as pool, ThreadPoolExecutor(40) as crowd:
+        callers = [crowd.submit(keep_calling, number) for number in range(40)]
+        try:
+            wait_until(lambda: pool.stats()["calls"] > 5 * pool.stats()["batches"])
+            assert [pool.submit(n, scale=2).result(60) for n in range(20)] == [*range(0, 40, 2)]
+        finally:
+            done.set()
+        assert [caller.exception(60) for caller in callers] == [None] * 40
+
+
 def test_a_buffer_that_the_replica_uses_again_is_copied():
     buffer = np.zeros((4, 2))
 

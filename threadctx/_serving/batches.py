@@ -35,7 +35,7 @@ class Failed:
 class Batches:
     def __init__(self, back_end: BackEnd) -> None:
         self._back_end = back_end
-        self._refused_at: int | None = None  # the model's version when its rows interacted
+        self.refused_at: int | None = None  # the model's version when its rows interacted
         self._varied: Counter[Hashable] = Counter()  # the batches of unlike inputs, for each key
         self._alike: set[Hashable] = set()
         self._version = back_end.version
@@ -43,7 +43,7 @@ class Batches:
         self.reasons: Counter[str] = Counter()
 
     def is_refused(self) -> bool:
-        return self._refused_at == self._back_end.version
+        return self.refused_at == self._back_end.version
 
     def run(self, replica: Any, calls: Sequence[Any]) -> list[Any]:
         """A result or a Failed for each."""
@@ -95,7 +95,7 @@ class Batches:
             if not all(map(partial(back_end.agree, calls[0], same_kernels=True), results, again)):
                 self._rest = self._batches_to_rest = min(2 * self._rest + 1, _LONGEST_REST)
                 raise NotJoined(UNSTEADY)
-            self._refused_at = version
+            self.refused_at = version
             _log.warning("A pool has stopped batching, since %s.", ROWS_INTERACT)
             raise NotJoined(ROWS_INTERACT)
         self._alike.add(key)

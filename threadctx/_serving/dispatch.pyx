@@ -4,9 +4,10 @@ It is compiled so that no signal handler can come between taking a replica and g
 """
 
 cimport cython
+from cpython.pythread cimport PyThread_get_thread_ident
 
 from threadctx._serving.access cimport AccessSet, holds
-from threadctx._serving.waking cimport Signal, post_all
+from threadctx._serving.waking cimport Signal, become_worker, post_in_turn
 
 import atexit
 import contextvars
@@ -14,16 +15,13 @@ import os
 import threading
 import weakref
 from collections import deque
-from time import perf_counter
 
 from threadctx._core import entries, errors
 from threadctx._serving.batches import ROWS_INTERACT, Batches, Failed
 
-# In a crowd, a few large batches keep a GPU busier than many small ones do. If they are so quick
-# that waking their callers takes longer, one at a time is best. Each shape may always have one.
-cdef Py_ssize_t BATCHES_AT_ONCE = 3
-cdef double QUICK = 0.0006, NO_LONGER_QUICK = 0.0012  # seconds for a batch
-cdef double LONGEST_RETURN = 0.005  # seconds; a caller that was interrupted never returns
+# A crowd is served in this many parts on each GPU, so that one can compute while another has the
+# GIL. More would make the batches too small to keep a GPU busy.
+cdef Py_ssize_t SHARES = 3
 
 cdef object everyone = weakref.WeakSet()
 
@@ -50,9 +48,8 @@ cdef class Request:
     cdef object call, key, outcome, notify, future
     cdef Signal signal
     cdef Py_ssize_t rows
-    cdef bint is_waiting, blocks_caller
+    cdef bint is_waiting, blocks_caller, wakes_in_turn
     cdef readonly bint is_done
-    cdef Returning returning
 
     def result(self):
         if not self.is_done:
@@ -67,24 +64,10 @@ cdef class Request:
 
 
 @cython.final
-cdef class Returning:
-    """The callers of a batch that have been woken, and have not yet left the pool."""
-
-    cdef Py_ssize_t count
-    cdef object all_gone
-
-
-@cython.final
 cdef class Worker:
     cdef Signal wake
     cdef Slot slot
     cdef list batch
-
-
-cdef object held_lock():
-    lock = threading.Lock()
-    lock.acquire()
-    return lock
 
 
 @cython.final
@@ -98,15 +81,15 @@ cdef class Dispatcher:
     cdef dict lines  # a key -> its waiting requests; the line to be served next comes first
     cdef Py_ssize_t most_rows, most_waiting, waiting, load, promised, busy
     cdef unsigned long long uses, calls, batch_count
-    cdef double batch_seconds  # a moving average
-    cdef bint is_quick
+    cdef Py_ssize_t returning  # callers who are being woken in turn, and have not yet left
+    cdef unsigned long main_thread
     cdef object __weakref__
 
     def __init__(self, back_end, most_rows, most_waiting):
         self.back_end, self.run, self.batches = back_end, back_end.run, Batches(back_end)
         self.most_rows, self.reading = most_rows or 1, back_end.reading
         self.most_waiting = -1 if most_waiting is None else most_waiting
-        self.slots, self.gpus, self.batch_seconds = [], [], NO_LONGER_QUICK
+        self.slots, self.gpus = [], []
         self.start_afresh()
         everyone.add(self)
 
@@ -116,7 +99,8 @@ cdef class Dispatcher:
         self.lock, self.finished = threading.RLock(), threading.Event()
         self.changed = threading.Condition(self.lock)
         self.lines, self.idle_workers, self.worker_threads = {}, [], set()
-        self.waiting = self.load = self.promised = self.busy = 0
+        self.waiting = self.load = self.promised = self.busy = self.returning = 0
+        self.main_thread = threading.main_thread().ident
         for slot in self.slots:
             slot.thread, slot.key, slot.is_wanted, slot.gpu.busy = None, None, False, 0
 
@@ -164,9 +148,17 @@ cdef class Dispatcher:
                 request = Request.__new__(Request)
                 request.call, request.signal, request.blocks_caller = call, Signal(), True
                 self.enqueue(request, True)
+                # Only a thread that nothing can interrupt may be relied on to wake another.
+                request.wakes_in_turn = (
+                    request.signal.green is None
+                    and <unsigned long>PyThread_get_thread_ident() != self.main_thread)
             self.load += 1
         try:
-            return self.run(replica, (call,))[0] if request is None else request.result()
+            if request is None:
+                return self.run(replica, (call,))[0]
+            if request.wakes_in_turn:
+                request.signal.wait_in_turn()
+            return request.result()
         finally:
             with self.lock:
                 self.load -= 1
@@ -175,10 +167,10 @@ cdef class Dispatcher:
                     self.start_batches()
                 elif request is None:
                     pass
-                elif request.returning is not None:
-                    request.returning.count -= 1
-                    if not request.returning.count:
-                        request.returning.all_gone.release()
+                elif request.wakes_in_turn:
+                    self.returning -= 1
+                    if not self.returning:
+                        self.start_batches()
                 else:
                     self.leave_line(request)
             if self.is_closed:
@@ -239,7 +231,7 @@ cdef class Dispatcher:
             self.calls, self.batch_count = self.calls + 1, self.batch_count + 1
         if has_started(request):
             request.outcome = self.batches.run(None, [request.call])[0]
-            wake([request])
+            wake(request)
             resolve(request)
         self.settle(1)
 
@@ -257,7 +249,7 @@ cdef class Dispatcher:
         request.key, request.rows, request.is_waiting = request.call.key, request.call.rows, True
         if request.key is None or self.most_rows == 1:
             request.key = request
-        elif self.batches.is_refused():
+        elif self.batches.refused_at is not None and self.batches.is_refused():
             self.batches.reasons[ROWS_INTERACT] += 1
             request.key = request
         line = self.lines.get(request.key)
@@ -290,9 +282,13 @@ cdef class Dispatcher:
 
     cdef bint has_enough_of(self, key, Py_ssize_t waiting) except -1:
         """Whether these calls should wait to make a larger batch, though a replica may be free."""
-        if self.load <= len(self.slots) or waiting >= self.most_rows or key is None:
+        cdef Py_ssize_t share
+        if self.load <= len(self.slots) or key is None:
             return False
-        if self.busy >= (1 if self.is_quick else BATCHES_AT_ONCE) * len(self.gpus):
+        share = min(self.load // (SHARES * len(self.gpus)), self.most_rows)
+        if self.returning and self.waiting < share:
+            return True  # they may call again at once, and a batch would wait for the GIL anyway
+        if waiting < share and self.busy >= len(self.gpus):
             for slot in self.slots:
                 if (<Slot>slot).key is not None and (<Slot>slot).key == key:
                     return True
@@ -367,6 +363,7 @@ cdef class Dispatcher:
     def work_afresh(self, Worker worker):
         me = threading.get_ident()
         self.worker_threads.add(me)
+        become_worker()
         try:
             while worker.wake.wait() == 0 and worker.batch is not None:
                 while worker.batch is not None:
@@ -390,10 +387,7 @@ cdef class Dispatcher:
             promised += not request.blocks_caller
             has_futures |= request.future is not None
         batch = [request for request in worker.batch if has_started(request)]
-        cdef double began = perf_counter()
         outcomes = self.batches.run(slot.replica, [(<Request>each).call for each in batch])
-        self.batch_seconds += (min(perf_counter() - began, 0.005) - self.batch_seconds) / 16
-        self.is_quick = self.batch_seconds < (NO_LONGER_QUICK if self.is_quick else QUICK)
         for request, outcome in zip(batch, outcomes):
             request.outcome = outcome
         outcomes = outcome = None
@@ -409,19 +403,21 @@ cdef class Dispatcher:
         return self.settle(promised)
 
     cdef int wake_callers(self, Slot slot, list batch) except -1:
-        """With no other batch running, it lets them return first: they may call again at once."""
-        cdef Returning returning = Returning.__new__(Returning)
         cdef Request request
+        cdef list in_turn = [], others = []
         with self.lock:
             if batch:
                 self.count(slot, len(batch))
-            for request in batch if self.busy == 1 and self.most_rows > 1 else ():
-                if request.blocks_caller:
-                    request.returning, returning.count = returning, returning.count + 1
-            returning.all_gone = held_lock() if returning.count else None
-        wake(batch)
-        if returning.all_gone is not None:
-            returning.all_gone.acquire(True, LONGEST_RETURN)
+            for request in batch:
+                if request.wakes_in_turn:
+                    request.is_done, request.call = True, None
+                    in_turn.append(request.signal)
+                else:
+                    others.append(request)
+            self.returning += len(in_turn)
+        post_in_turn(in_turn)
+        for request in others:
+            wake(request)
         return 0
 
     cdef int settle(self, Py_ssize_t promised) except -1:
@@ -512,20 +508,17 @@ cdef bint has_started(Request request) except -1:
     return request.future is None or request.future.set_running_or_notify_cancel()
 
 
-cdef int wake(list batch) except -1:
-    cdef Request request
-    cdef list signals = []
-    for request in batch:
-        request.is_done, request.call = True, None
-        if request.signal is not None:
-            signals.append(request.signal)
-        elif request.notify is not None:
-            notify, request.notify = request.notify, None
-            try:
-                notify()
-            except RuntimeError:
-                pass  # its event loop has closed
-    return post_all(signals)
+cdef int wake(Request request) except -1:
+    request.is_done, request.call = True, None
+    if request.signal is not None:
+        request.signal.post()
+    elif request.notify is not None:
+        notify, request.notify = request.notify, None
+        try:
+            notify()
+        except RuntimeError:
+            pass  # its event loop has closed
+    return 0
 
 
 cdef int resolve(Request request) except -1:

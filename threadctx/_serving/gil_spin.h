@@ -2,6 +2,9 @@
  *
  * Between two launches a thread needs the GIL for less time than it takes to wake a thread that has
  * slept on it. So a thread that is about to ask for it first spins, briefly, until it is free.
+ * Python does not show who has the GIL, so these threads tell each other. One that has not come
+ * back after a while is taken to have given it up elsewhere.
+ *
  * This only ever delays a thread. waking.pyx alone includes it.
  */
 #ifndef THREADCTX_GIL_SPIN_H
@@ -11,60 +14,44 @@
 
 #include "burst_gate.h"
 
-#define GIL_SPIN_NS 1500000 /* long enough to queue behind 15 other threads */
-
-#if PY_VERSION_HEX < 0x030C0000
-
-#define GIL_SETTLE_NS 300 /* a thread stops being the holder just before it unlocks */
-
-static _Atomic int gil_is_reserved;
-
-static inline int gil_try_reserve(long long now, int has_waited) {
-    if (gil_is_reserved || _PyThreadState_UncheckedGet() || atomic_exchange(&gil_is_reserved, 1))
-        return 0;
-    while (has_waited && gate_now() - now < GIL_SETTLE_NS) {}
-    if (!_PyThreadState_UncheckedGet()) return 1;
-    return gil_is_reserved = 0;
-}
-
-static inline void gil_note_taken(void) { gil_is_reserved = 0; }
-static inline void gil_note_dropped(void) {}
-
+#ifdef Py_GIL_DISABLED
+#define GIL_SPIN_NS 0
 #else
+#define GIL_SPIN_NS 3000000 /* long enough to queue behind a worker and some callers */
+#endif
+#define GIL_CALLER_NS 100000 /* for which each is believed to have it */
+#define GIL_WORKER_NS 500000
+#define GIL_PENDING_NS 500000 /* one that may have to wait for some other thread */
 
-/* Python no longer shows who has the GIL, so these threads tell each other. One that has not come
- * back after a while is taken to have given it up elsewhere. */
-#define GIL_TRUSTED_NS 100000
-#define GIL_PENDING_NS 400000 /* more, for one that may have to wait for some other thread */
-
-static _Atomic long long gil_taken_at;
+static _Atomic long long gil_held_until, gil_next_until;
 static __thread long long gil_own_mark;
+static __thread int gil_is_worker;
 
-static inline int gil_try_reserve(long long now, int has_waited) {
-    long long mark = gil_taken_at;
-    if (now - mark < GIL_TRUSTED_NS) return 0;
-    gil_own_mark = now + GIL_PENDING_NS;
-    return atomic_compare_exchange_strong(&gil_taken_at, &mark, gil_own_mark);
+/* Spins until the time in `*until` has passed, and sets it `span` ahead. Returns that, or 0. */
+static inline long long gil_claim(_Atomic long long *until, long long span) {
+    for (long long began = gate_now(), now = began; now - began < GIL_SPIN_NS; now = gate_now()) {
+        long long mark = *until;
+        if (now > mark && atomic_compare_exchange_strong(until, &mark, now + span))
+            return now + span;
+        sched_yield(); /* the holder may be waiting for this core */
+    }
+    return 0;
 }
 
-static inline void gil_note_taken(void) { gil_taken_at = gil_own_mark = gate_now(); }
+/* Call it without the GIL. If it returns 1, call gil_note_taken once you have the GIL. */
+static inline int gil_reserve(void) { return gil_claim(&gil_held_until, GIL_PENDING_NS) != 0; }
+
+static inline void gil_note_taken(void) {
+    gil_held_until = gil_own_mark = gate_now() + (gil_is_worker ? GIL_WORKER_NS : GIL_CALLER_NS);
+}
 
 static inline void gil_note_dropped(void) {
     long long mark = gil_own_mark;
-    atomic_compare_exchange_strong(&gil_taken_at, &mark, 0);
+    atomic_compare_exchange_strong(&gil_held_until, &mark, 0);
 }
 
-#endif
-
-/* Call it without the GIL. If it returns 1, call gil_note_taken once you have the GIL. */
-static inline int gil_reserve(void) {
-#ifndef Py_GIL_DISABLED
-    for (long long began = gate_now(), now = began; now - began < GIL_SPIN_NS; now = gate_now()) {
-        if (gil_try_reserve(now, now != began)) return 1;
-        sched_yield(); /* the holder may be waiting for this core */
-    }
-#endif
-    return 0;
-}
+/* Of the callers that a batch wakes, one at a time is next. */
+static inline void gil_become_next(void) { gil_claim(&gil_next_until, GIL_SPIN_NS); }
+static inline void gil_stop_being_next(void) { gil_next_until = 0; }
 
 #endif

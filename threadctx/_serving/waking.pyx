@@ -2,7 +2,6 @@
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
-from cpython.mem cimport PyMem_Free, PyMem_Malloc
 
 import _thread
 import threading
@@ -16,8 +15,19 @@ cdef extern from "gil_spin.h" nogil:
     bint gil_reserve()
     void gil_note_taken()
     void gil_note_dropped()
+    void gil_become_next()
+    void gil_stop_being_next()
+    bint gil_is_worker
+
+cdef Py_ssize_t AWAKE = 8  # enough that the next is always ready, though waking one takes a while
 
 cdef object BuiltinFunction = type(len)
+
+
+cdef void become_worker() noexcept:
+    """This thread will keep the GIL for a whole batch's work, and not one call's."""
+    global gil_is_worker
+    gil_is_worker = True
 
 
 cdef void dropped_gil() noexcept nogil:
@@ -64,25 +74,24 @@ cdef class Signal:
                 PyErr_CheckSignals()
         return 0
 
+    cdef void wait_in_turn(self) noexcept:
+        """For `post_in_turn`. No signal handler runs meanwhile, since others depend on it."""
+        with nogil:
+            gil_note_dropped()
+            while sem_wait(&self.semaphore):
+                pass
+            gil_become_next()
+            if self.follower != NULL:
+                sem_post(self.follower)  # slow, so it is done while another thread has the GIL
+            is_reserved = gil_reserve()
+            gil_stop_being_next()
+        after_gil(is_reserved)
 
-cdef int post_all(list signals) except -1:
-    """Without the GIL, so that the first to wake can run while the others are being woken."""
-    cdef Py_ssize_t count = len(signals), at
-    cdef bint is_reserved
-    if count < 2 or (<Signal>signals[0]).green is not None:
-        for signal in signals:
-            (<Signal>signal).post()
-        return 0
-    cdef sem_t **semaphores = <sem_t **>PyMem_Malloc(count * sizeof(sem_t *))
-    if semaphores == NULL:
-        raise MemoryError
-    for at in range(count):
-        semaphores[at] = &(<Signal>signals[at]).semaphore
-    with nogil:
-        gil_note_dropped()
-        for at in range(count):
-            sem_post(semaphores[at])
-        is_reserved = gil_reserve()
-    after_gil(is_reserved)
-    PyMem_Free(semaphores)
-    return 0
+
+cdef void post_in_turn(list signals) noexcept:
+    """Wakes a few, and each wakes another as its turn comes. A crowd would fight over the GIL."""
+    cdef Py_ssize_t at
+    for at in range(len(signals) - AWAKE):
+        (<Signal>signals[at]).follower = &(<Signal>signals[at + AWAKE]).semaphore
+    for at in range(min(len(signals), AWAKE)):
+        sem_post(&(<Signal>signals[at]).semaphore)
