@@ -1,18 +1,34 @@
 # cython: boundscheck=False, wraparound=False
-"""Notes the contents of many Python objects, and says quickly whether any has changed."""
+"""Notes the contents of many Python objects, and says quickly whether any has changed.
+
+A check borrows its references. Counting them would write to memory that other cores have cached.
+"""
 
 cimport cython
-from cpython.dict cimport PyDict_GetItemWithError, PyDict_Next
+from cpython.object cimport Py_NE
 from cpython.ref cimport PyObject
 from libc.stdint cimport uintptr_t
 from libc.string cimport memcmp
 
 cdef extern from "Python.h":
+    void *Py_TYPE(PyObject *)
+    char *PyBytes_AS_STRING(PyObject *)
+    Py_ssize_t PyBytes_GET_SIZE(PyObject *)
+    PyObject *PyDict_GetItemWithError(PyObject *, PyObject *) except? NULL
     Py_ssize_t PyDict_GET_SIZE(PyObject *)
-    PyObject *PyList_GET_ITEM(object, Py_ssize_t)
-    PyObject *PyTuple_GET_ITEM(object, Py_ssize_t)
+    bint PyDict_Next(PyObject *, Py_ssize_t *, PyObject **, PyObject **)
+    PyObject *PyList_GET_ITEM(PyObject *, Py_ssize_t)
+    Py_ssize_t PyList_GET_SIZE(PyObject *)
+    void *PyLong_AsVoidPtr(PyObject *)
+    bint PyObject_RichCompareBool(PyObject *, PyObject *, int) except -1
+    PyObject *PyTuple_GET_ITEM(PyObject *, Py_ssize_t)
+    Py_ssize_t PyTuple_GET_SIZE(PyObject *)
 
 cdef object MISSING = object()
+
+
+cdef inline PyObject *part(PyObject *guards, Py_ssize_t at, Py_ssize_t position) noexcept:
+    return PyTuple_GET_ITEM(PyList_GET_ITEM(guards, at), position)
 
 
 cdef inline bint is_same(PyObject *old, PyObject *new) except -1:
@@ -48,7 +64,7 @@ cdef class Guards:
 
     def add_dict(self, str name, subject):
         """Most are empty, such as the dozen for hooks in each PyTorch module."""
-        items = tuple([part for item in dict.items(subject) for part in item])
+        items = tuple([each for item in dict.items(subject) for each in item])
         if items:
             self.dicts.append((name, subject, items))
         else:
@@ -82,50 +98,58 @@ cdef class Guards:
 
     def first_change(self):
         """Its name, or None."""
-        cdef Py_ssize_t at, position
+        cdef Py_ssize_t at, item, position
+        cdef PyObject *guards = <PyObject *>self.empty
+        cdef PyObject *subject
+        cdef PyObject *seen
         cdef PyObject *key
         cdef PyObject *value
-        cdef tuple guard, seen
-        cdef bytes contents
-        for at in range(len(self.empty)):
-            if PyDict_GET_SIZE(PyList_GET_ITEM(self.empty, at)):
+        cdef tuple guard
+        for at in range(PyList_GET_SIZE(guards)):
+            if PyDict_GET_SIZE(PyList_GET_ITEM(guards, at)):
                 return self.empty_names[at]
-        for guard in self.dicts:
-            subject, seen, position, at = guard[1], <tuple>guard[2], 0, 0
-            if 2 * PyDict_GET_SIZE(<PyObject *>subject) != len(seen):
-                return guard[0]
-            while at < len(seen) and PyDict_Next(subject, &position, &key, &value):
-                if not (is_same(PyTuple_GET_ITEM(seen, at), key)
-                        and is_same(PyTuple_GET_ITEM(seen, at + 1), value)):
-                    return f"{guard[0]}.{seen[at]}"
-                at += 2
-        for guard in self.entries:
-            value = PyDict_GetItemWithError(guard[1], guard[2])
-            if not is_same(PyTuple_GET_ITEM(guard, 3), <PyObject *>MISSING if value == NULL else value):
-                return guard[0]
-        for guard in self.lists:
-            subject, seen = guard[1], <tuple>guard[2]
-            if len(<list>subject) != len(seen):
-                return guard[0]
-            for at in range(len(seen)):
-                if not is_same(PyTuple_GET_ITEM(seen, at), PyList_GET_ITEM(subject, at)):
-                    return guard[0]
-        for guard in self.sets:
-            if guard[1] != guard[2]:
-                return guard[0]
+        guards = <PyObject *>self.dicts
+        for at in range(PyList_GET_SIZE(guards)):
+            subject, seen, position, item = part(guards, at, 1), part(guards, at, 2), 0, 0
+            if 2 * PyDict_GET_SIZE(subject) != PyTuple_GET_SIZE(seen):
+                return self.dicts[at][0]
+            while item < PyTuple_GET_SIZE(seen) and PyDict_Next(subject, &position, &key, &value):
+                if not (is_same(PyTuple_GET_ITEM(seen, item), key)
+                        and is_same(PyTuple_GET_ITEM(seen, item + 1), value)):
+                    return f"{self.dicts[at][0]}.{(<tuple>seen)[item]}"
+                item += 2
+        guards = <PyObject *>self.entries
+        for at in range(PyList_GET_SIZE(guards)):
+            value = PyDict_GetItemWithError(part(guards, at, 1), part(guards, at, 2))
+            if not is_same(part(guards, at, 3), <PyObject *>MISSING if value == NULL else value):
+                return self.entries[at][0]
+        guards = <PyObject *>self.lists
+        for at in range(PyList_GET_SIZE(guards)):
+            subject, seen = part(guards, at, 1), part(guards, at, 2)
+            if PyList_GET_SIZE(subject) != PyTuple_GET_SIZE(seen):
+                return self.lists[at][0]
+            for item in range(PyTuple_GET_SIZE(seen)):
+                if not is_same(PyTuple_GET_ITEM(seen, item), PyList_GET_ITEM(subject, item)):
+                    return self.lists[at][0]
+        guards = <PyObject *>self.sets
+        for at in range(PyList_GET_SIZE(guards)):
+            if PyObject_RichCompareBool(part(guards, at, 1), part(guards, at, 2), Py_NE):
+                return self.sets[at][0]
         for guard in self.attributes:
             now = read(guard[1], guard[2])
-            if not is_same(PyTuple_GET_ITEM(guard, 3), <PyObject *>now):
+            if not is_same(PyTuple_GET_ITEM(<PyObject *>guard, 3), <PyObject *>now):
                 return guard[0]
-        for guard in self.types:
-            if type(guard[1]) is not guard[2]:
-                return guard[0]
+        guards = <PyObject *>self.types
+        for at in range(PyList_GET_SIZE(guards)):
+            if Py_TYPE(part(guards, at, 1)) != <void *>part(guards, at, 2):
+                return self.types[at][0]
         for guard in self.probes:
             now = guard[1]()
             if now is not guard[2] and now != guard[2]:
                 return guard[0]
-        for guard in self.memory:
-            contents = <bytes>guard[2]
-            if memcmp(<char *><uintptr_t>guard[1], <char *>contents, len(contents)):
-                return guard[0]
+        guards = <PyObject *>self.memory
+        for at in range(PyList_GET_SIZE(guards)):
+            seen = part(guards, at, 2)
+            if memcmp(PyLong_AsVoidPtr(part(guards, at, 1)), PyBytes_AS_STRING(seen), PyBytes_GET_SIZE(seen)):
+                return self.memory[at][0]
         return None

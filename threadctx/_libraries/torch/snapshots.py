@@ -25,6 +25,7 @@ Code = Mapping[types.CodeType, dict[str, Any]]  # the code that has run, with it
 _MOST_OBJECTS, _MOST_HOST_BYTES = 200_000, 4 << 20
 # In a tensor's C++ object, these bytes hold its storage, sizes, strides, offset, dtype and device.
 _HEADER_START, _HEADER_SIZE = 16, 160
+_ADDRESS_START, _ADDRESS_SIZE = 16, 8  # in a storage's, these hold the address of its data
 _HEAP_TYPE = 1 << 9
 _CONSTANTS = frozenset((type(None), bool, int, float, complex, str, bytes, frozenset, torch.dtype))
 _IGNORED = (enum.Enum, logging.Logger, types.CodeType)
@@ -226,8 +227,9 @@ class Snapshot:
             self.blind_spot = f"{name} is a kind of tensor that cannot be guarded"
             return
         self._storages.append(storage := tensor.untyped_storage())
-        self._guards.add_probe(name, tensor.data_ptr)
-        self._guards.add_memory(name, tensor._cdata + _HEADER_START, _HEADER_SIZE)
+        _guard_headers(self._guards, name, tensor)
+        if tensor.is_cpu or not sees_tensor_headers():
+            self._guards.add_probe(name, tensor.data_ptr)
         if tensor.is_cpu and not self._is_weight(tensor) and self._has_room(name, storage.nbytes()):
             self._guards.add_probe(name, storage.nbytes)
             self._guards.add_memory(name, storage.data_ptr(), storage.nbytes())
@@ -242,6 +244,11 @@ class Snapshot:
             return False
         self._host_bytes += size
         return True
+
+
+def _guard_headers(guards: Guards, name: str, tensor: Any) -> None:
+    guards.add_memory(name, tensor._cdata + _HEADER_START, _HEADER_SIZE)
+    guards.add_memory(name, tensor.untyped_storage()._cdata + _ADDRESS_START, _ADDRESS_SIZE)
 
 
 def compiled_parts(module: Any) -> list[Any]:
@@ -285,10 +292,15 @@ def _settings() -> list[Callable[[], object]]:
 @functools.cache
 def sees_tensor_headers() -> bool:
     """Whether this version of PyTorch keeps a tensor's layout where the guards look for it."""
-    changes: Any = (lambda t: t.t(), lambda t: t[:1], lambda t: t.view(torch.int32))
+    changes: Any = (
+        lambda t: t.t(),
+        lambda t: t[:1],
+        lambda t: t.view(torch.int32),
+        lambda t: t.resize_(64).resize_(2, 2),  # the same storage, at another address
+    )
     for change in changes:
         tensor, guards = torch.zeros(2, 2, dtype=torch.float32, device="cpu"), Guards()
-        guards.add_memory("header", tensor._cdata + _HEADER_START, _HEADER_SIZE)
+        _guard_headers(guards, "header", tensor)
         tensor.data = change(tensor)
         if guards.first_change() is None:
             return False
