@@ -6,7 +6,7 @@ import threading
 
 import numpy as np
 import pytest
-from support.models import build, from_numpy
+from support.models import build, from_numpy, linear
 from support.placement import floats
 
 from threadctx._libraries.theano.pool import recordable
@@ -99,8 +99,6 @@ def test_it_learns_what_the_model_would(kind, optimizer, cudnn):
 
 @pytest.mark.real_gpu
 def test_it_mixes_with_other_changes_and_resumes_from_a_copy():
-    import pickle
-
     use("cuda0")
     (plain, x, y), (model, _, _) = build("lstm"), build("lstm")
     pool = ModelPool(model, 1, replay=True)
@@ -117,7 +115,11 @@ def test_it_mixes_with_other_changes_and_resumes_from_a_copy():
 
     np.testing.assert_allclose(life(pool, model), life(plain, plain), rtol=1e-4)
     assert pool.stats()["replayed"] >= 10, pool.stats()
-    resumed = pickle.loads(pickle.dumps(model))
+    resumed = build("lstm")[0]  # as load_model does, which would need h5py
+    resumed.compile("rmsprop", "mse")
+    resumed.set_weights(model.get_weights())
+    resumed._make_train_function()
+    resumed.optimizer.set_weights(model.optimizer.get_weights())
     for subject in (resumed, pool, plain):
         subject.train_on_batch(x, y)
     assert_same_state(resumed, plain)
@@ -127,7 +129,8 @@ def test_it_mixes_with_other_changes_and_resumes_from_a_copy():
 @pytest.mark.real_gpus
 def test_predictions_on_each_gpu_see_whole_steps():
     use("cuda0")
-    (plain, x, y), (model, _, _) = build("dense"), build("dense")
+    (plain, x), (model, _) = linear(), linear()
+    y = np.ones(len(x), "float32")
     versions = [plain.predict(x)]
     for _ in range(200):
         plain.train_on_batch(x, y)

@@ -5,7 +5,8 @@ import pytest
 from support.backends import CUDA, OPENCL, start
 from support.placement import floats
 
-from threadctx._libraries.theano.pool import recordable
+from threadctx._libraries.theano.pool import recordable, safe_ops
+from threadctx._libraries.theano.pool.rewrites import column_sums
 from threadctx._libraries.theano.pool.stages import Stages
 
 pytestmark = pytest.mark.theano
@@ -36,3 +37,12 @@ def test_a_counter_a_decaying_rate_and_a_running_total(backend):
 
     for found, expected in zip(history(in_stages), history(function)):
         np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("backend", [OPENCL, CUDA])
+def test_column_sums(backend):
+    theano = start(backend)
+    x = theano.shared(values := floats(50, 3))
+    function = theano.function([], column_sums(x), mode=theano.Mode("cvm", None))
+    np.testing.assert_allclose(np.asarray(function()), values.sum(0), rtol=1e-5)
+    assert all(map(safe_ops.is_safe, function.maker.fgraph.apply_nodes))

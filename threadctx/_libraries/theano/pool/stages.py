@@ -15,7 +15,7 @@ from typing import Any
 from threadctx._libraries.theano.functions import call_without_access
 from threadctx._libraries.theano.graphs import is_on_gpu
 from threadctx._libraries.theano.pool import recordable, safe_ops
-from threadctx._libraries.theano.pool.factors import varying_in, with_factors_on_gpu
+from threadctx._libraries.theano.pool.rewrites import rewritten, varying_in
 
 
 class Stages:
@@ -32,7 +32,7 @@ class Stages:
         given = [each for each, spec in specs.items() if not spec.implicit]
         held = [each for each, spec in specs.items() if spec.implicit and not is_on_gpu(each)]
         with theano.change_flags(compute_test_value="off"):
-            outputs, count = with_factors_on_gpu(graph), len(maker.outputs)
+            outputs, count = rewritten(graph), len(maker.outputs)
         updates = dict(zip((v for v in specs if specs[v].update is not None), outputs[count:]))
         host_updates = {each: new for each, new in updates.items() if each in held}
         ends = [*outputs[:count], *host_updates.values()]
