@@ -4,7 +4,7 @@ import os
 
 import pytest
 from support import cuda
-from support.split_gpu import import_torch
+from support.split_gpu import cupy_device, import_torch
 
 from threadctx import gpu_context, testing
 
@@ -38,7 +38,7 @@ class TestCupy(testing.AdapterSuite):
     module = "cupy"
 
     def device_used(self, cupy):
-        return cupy.empty(1).device.id
+        return cupy_device(cupy)
 
 
 @pytest.mark.real_gpu

@@ -31,7 +31,8 @@ def test_the_libraries_on_pytorch(tmp_path):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
     (tmp_path / "vocab.txt").write_text("\n".join(words))
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    transformers.BertModel(transformers.BertConfig(len(words), **sizes)).save_pretrained(tmp_path)
+    config = transformers.BertConfig(vocab_size=len(words), **sizes)
+    transformers.BertModel(config).save_pretrained(tmp_path)
     names = {"path": str(tmp_path), "task": "feature-extraction"}
     weights = {"path": tmp_path / "model.safetensors", "load_file": safetensors.torch.load_file}
     found = [

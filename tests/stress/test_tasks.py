@@ -11,7 +11,7 @@ from collections import Counter
 import pytest
 from support import cuda
 from support.followed import run_on
-from support.split_gpu import import_torch
+from support.split_gpu import cupy_device, import_torch
 
 from threadctx import gpu_context, inherit
 
@@ -226,4 +226,4 @@ def test_so_are_pytorchs_and_cupys(kind, loop):
     def on_torch():
         return torch.empty(1, device="cuda").device.index
 
-    check_trees(kind, loop, False, 20, [on_torch, lambda: cupy.empty(1).device.id])
+    check_trees(kind, loop, False, 20, [on_torch, lambda: cupy_device(cupy)])

@@ -32,3 +32,11 @@ def poison():
         kernel = ctypes.c_void_p(cuda.get("cuModuleGetFunction", module, b"stray"))
         cuda.ok("cuLaunchKernel", kernel, 1, 1, 1, 1, 1, 1, 0, None, None, None)
     assert cuda.call("cuCtxSynchronize") == ILLEGAL_ADDRESS
+
+
+def look_up(index, waits=True):
+    """An index above 9 sets off a device-side assert."""
+    import torch
+
+    value = torch.arange(10, device="cuda")[torch.tensor([index], device="cuda")]
+    return value.item() if waits else None

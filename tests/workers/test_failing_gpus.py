@@ -19,7 +19,7 @@ import pytest
 from support import cuda, in_fork, program, python, wait_until, write
 from support.claimants import Claimants, claims, evenly
 from support.faults import break_gpus, mend_gpus
-from support.poison import poison
+from support.poison import look_up, poison
 from support.servers import running
 
 import threadctx
@@ -190,13 +190,6 @@ def test_a_process_that_is_spoilt_or_dies_fails_one_task():
         wait_until(lambda: victim not in [each.pid for each in multiprocessing.active_children()])
         assert [future.exception() for future in pool.broadcast(int)] == [None] * 3
     assert (claims(), multiprocessing.active_children(), failing_gpus()) == ({}, [], {})
-
-
-def look_up(index, waits=True):
-    import torch
-
-    value = torch.arange(10, device="cuda")[torch.tensor([index], device="cuda")]
-    return value.item() if waits else None
 
 
 @pytest.mark.real_gpu

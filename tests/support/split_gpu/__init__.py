@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import threadctx
+from support import cuda
 from threadctx._core import cuda_api
 from threadctx._watch import cupti
 
@@ -70,3 +71,9 @@ def import_torch():
     if is_split():
         torch.cuda._device_count_nvml = lambda: -1  # NVML knows the truth
     return torch
+
+
+def cupy_device(cupy):
+    """Where CuPy allocates. Its own runtime calls every part of the split GPU 0."""
+    memory = cupy.cuda.Memory(8)
+    return cuda.device_of(memory.ptr)
