@@ -1,85 +1,98 @@
-"""A scope opens a `tf.device`, without starting TensorFlow."""
+"""A scope sets the thread's device, as `tf.device` does, but without starting TensorFlow."""
 
 from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from _thread import get_ident
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from importlib import import_module
 from typing import Any
 
+from threadctx._core import entries
+from threadctx._core.scope import Binding, binding_of
+from threadctx._libraries.tensorflow import sessions
+from threadctx._libraries.tensorflow.early import EarlyThreads
 from threadctx._libraries.tensorflow.numbering import logical_devices
 from threadctx._patching.patches import patch, wrap
 from threadctx._scopes.adapter import Adapter
+from threadctx._scopes.choices import with_libraries_on_cpu
 
 _THIS_PROCESS = "/job:localhost/replica:0/task:0/device:"
 
 
-class _Early(threading.local):
+class _Named(str):
+    """A device that the program has named with `tf.device`."""
+
+
+class _Thread(threading.local):
     def __init__(self) -> None:
-        self.scopes: dict[int, tuple[Any, Any]] = {}  # a spec's id -> it, and its scope's device
+        self.blocks: list[_Block] = []  # innermost last
+
+
+_thread = _Thread()
 
 
 class TensorflowAdapter(Adapter):
     def __init__(self, library: Any) -> None:
         super().__init__(library)
         self._eager = sys.modules["tensorflow.python.eager.context"]
-        self._early = _Early()
+        self._early = EarlyThreads(self._name_of, self._select)
+        self._parse = cache(library.DeviceSpec.from_string)
         self._started: dict[str, int] | None = None  # fixed once TensorFlow has started
-        self._names: dict[object, str] = {}  # likewise
+        self._final: dict[object, tuple[str, Any]] = {}  # likewise: a device's name and spec
 
     def prepare(self) -> None:
-        _settle_on_starting(self._eager.Context, self._settle)
+        _follow_devices(self._eager._EagerDeviceContext, self)
 
     def _devices(self) -> dict[str, int]:
         if self._started is None and self._eager.context()._initialized:
             self._started = logical_devices(self.library.config)
         return logical_devices(self.library.config) if self._started is None else self._started
 
-    def _name_of(self, device: Any) -> str | None:
-        """None for a hidden GPU, and "" if TensorFlow has none."""
+    def _name_of(self, device: Any) -> str:
+        """Empty if TensorFlow has no GPU."""
+        if isinstance(device, _Named):
+            return str(device)
         if device == "cpu":
             return f"{_THIS_PROCESS}CPU:0"
         devices = self._devices()
         names = (_THIS_PROCESS + name for name, number in devices.items() if number == device)
-        return next(names, None) if devices else ""
+        # TensorFlow would replace an unknown GPU in silence, but refuses this name and quotes it.
+        hidden = f"cuda{device} is hidden from TensorFlow: add it to set_visible_devices"
+        return next(names, hidden) if devices else ""
+
+    def _place_of(self, context: Any, device: Any) -> tuple[str, Any]:
+        if (place := self._final.get(device)) is None:
+            is_final = context._initialized
+            name = self._name_of(device)
+            place = name, self._parse(name if name.startswith("/") else "")
+            if is_final:
+                self._final[device] = place
+        return place
+
+    def _select(self, context: Any, device: Any) -> None:
+        may_change = not context._initialized and type(device) is int
+        name, spec = self._place_of(context, device)
+        context._set_device(name, spec)
+        if may_change:
+            self._early.add(context, device, name)
+        elif self._early.named:
+            self._early.named.pop(get_ident(), None)
 
     def scope(self, device: Any) -> AbstractContextManager[object]:
         context = self._eager.context()
-        name = self._names.get(device) or self._name_of(device)
-        if name is None or not context._initialized:
-            return self._scope_by_hand(context, device)
-        if not name:
+        block = _Block(self, context, device)
+        if isinstance(device, _Named):
+            return block
+        if context._initialized and not self._place_of(context, device)[0]:
             return nullcontext()
-        self._names[device] = name
-        # A graph of TensorFlow 1 has one stack of devices for all threads, so it is left alone.
-        is_traced = not context.executing_eagerly() and self.library.inside_function()
-        return (self.library if is_traced else context).device(name)  # type: ignore[no-any-return]
-
-    @contextmanager
-    def _scope_by_hand(self, context: Any, device: Any) -> Iterator[None]:
-        """`tf.device` would start TensorFlow, which takes memory on every GPU."""
-        before, scopes = (context.device_name, context.device_spec), self._early.scopes
-        known = len(scopes)
-        self._set_device(context, device)
-        yield
-        context._set_device(*before)
-        while len(scopes) > known:
-            scopes.popitem()
-
-    def _set_device(self, context: Any, device: Any) -> None:
-        name = self._name_of(device)
-        spec = self.library.DeviceSpec.from_string(name or "")
-        if name is None:  # TensorFlow would replace an unknown GPU in silence, but refuses this
-            name = f"cuda{device} is hidden from TensorFlow: add it to set_visible_devices"
-        context._set_device(name, spec)
-        if not context._initialized:
-            self._early.scopes[id(spec)] = spec, device
-
-    def _settle(self, context: Any) -> None:
-        """The program may have hidden or divided GPUs since this thread's scope opened."""
-        if self._early.scopes and (early := self._early.scopes.get(id(context.device_spec))):
-            self._set_device(context, early[1])
+        if context.executing_eagerly() or not self.library.inside_function():
+            return block
+        graph = self.library.compat.v1.get_default_graph()  # that of the function being traced
+        return _both(graph.device(self._place_of(context, device)[1].to_string()), block)
 
     def _number_of(self, name: str) -> int | str | None:
         spec = self.library.DeviceSpec.from_string(name)
@@ -93,10 +106,14 @@ class TensorflowAdapter(Adapter):
         return self._number_of(thing.name) if isinstance(thing, config.LogicalDevice) else None
 
     def current_device(self) -> int | str | None:
+        if (blocks := _thread.blocks) and not isinstance(blocks[-1].device, _Named):
+            return blocks[-1].device  # type: ignore[no-any-return]
         spec = self._eager.context().device_spec
-        if early := self._early.scopes.get(id(spec)):
-            return early[1]  # type: ignore[no-any-return]
         return self._number_of(spec.to_string()) if spec.device_type else None
+
+    def _check_session(self, session: Any) -> None:
+        if (device := entries.bound_device()) >= 0:
+            sessions.check(session, device, self._devices())
 
     def gpus_holding(self, thing: Any) -> set[int] | None:
         if not issubclass(type(thing), self.library.Variable):  # small tensors stay on the CPU
@@ -105,15 +122,66 @@ class TensorflowAdapter(Adapter):
         return {number} if isinstance(number, int) else set()
 
 
-@patch("tensorflow", "starting", essential=True)
-def _settle_on_starting(context_class: Any, settle: Callable[[Any], None]) -> None:
-    """A scope that was opened earlier takes up TensorFlow's final numbering of the GPUs."""
+class _Block:
+    """Sets the thread's device without `tf.device`, which would start TensorFlow."""
 
-    def ensure_initialized(start: Any, context: Any, /, *args: Any, **kwargs: Any) -> None:
-        start(context, *args, **kwargs)
-        settle(context)
+    __slots__ = ("_adapter", "_before", "_blocks", "_context", "device")
 
-    wrap(context_class, "ensure_initialized", ensure_initialized)
+    def __init__(self, adapter: TensorflowAdapter, context: Any, device: Any) -> None:
+        self._adapter, self._context, self.device = adapter, context, device
+
+    def __enter__(self) -> None:
+        context, self._blocks = self._context, _thread.blocks
+        self._before = context.device_name, context.device_spec
+        self._adapter._select(context, self.device)
+        self._blocks.append(self)
+
+    def __exit__(self, *error: object) -> None:
+        self._blocks.pop()
+        if self._blocks:  # its name may have changed meanwhile
+            self._adapter._select(self._context, self._blocks[-1].device)
+        else:
+            self._adapter._early.named.pop(get_ident(), None)
+            self._context._set_device(*self._before)
+
+
+@contextmanager
+def _both(outer: AbstractContextManager[object], inner: _Block) -> Iterator[None]:
+    with outer, inner:
+        yield
+
+
+@patch("tensorflow", "choosing a device", essential=True)
+def _follow_devices(block_class: Any, adapter: TensorflowAdapter) -> None:
+    """In a scope, a `tf.device` pauses with its task, and a session refuses a graph that would run
+    on another GPU. A scope that opened before TensorFlow started takes up its final numbering.
+
+    A `tf.device` becomes a scope that binds no context, so whatever pauses scopes pauses it too.
+    """
+
+    def enter(plain_enter: Any, block: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not _thread.blocks:
+            return plain_enter(block, *args, **kwargs)
+        plain_enter(block, *args, **kwargs)  # TensorFlow checks the name, and completes it
+        name = _Named(block._ctx.device_spec.to_string())
+        plain_exit(block, None, None, None)
+        binding = binding_of(with_libraries_on_cpu(None, ((adapter, name),)))
+        block._stack.append(binding.__enter__())
+        return None
+
+    def leave(plain_exit: Any, block: Any, /, *error: Any) -> Any:
+        is_scope = block._stack and isinstance(block._stack[-1], Binding)
+        return block._stack.pop().__exit__(*error) if is_scope else plain_exit(block, *error)
+
+    def extend_graph(extend: Any, session: Any, /, *args: Any, **kwargs: Any) -> Any:
+        adapter._check_session(session)
+        return extend(session, *args, **kwargs)
+
+    plain_exit = block_class.__exit__
+    wrap(block_class, "__enter__", enter)
+    wrap(block_class, "__exit__", leave)
+    session_class = import_module("tensorflow.python.client.session").BaseSession
+    wrap(session_class, "_extend_graph", extend_graph)  # every way to run a graph begins with it
 
 
 @patch("tensorflow", "starting the profiler")
