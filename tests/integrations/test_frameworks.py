@@ -261,9 +261,10 @@ def test_a_scope_lasts_from_one_notebook_cell_to_another():
         "scope.__exit__(None, None, None)",
         "assert driver.get_device() is None",
     ]
-    first = "import asyncio; from threadctx import driver, gpu_context, inherit"
+    first = "import asyncio; from threadctx import bind_thread, driver, gpu_context, inherit"
+    bound = ['bind_thread("cuda1")', *cells[1:3]]
     try:
-        for cell in (first, *cells, "inheritance = inherit()", *cells):
+        for cell in (first, *cells, "inheritance = inherit()", *cells, *bound):
             reply = client.execute_interactive(cell, timeout=60)["content"]
             assert (cell, reply["status"]) == (cell, "ok")
     finally:

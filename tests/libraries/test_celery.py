@@ -1,5 +1,6 @@
 import contextlib
 import importlib
+import itertools
 import os
 import signal
 import sys
@@ -8,7 +9,7 @@ from collections import Counter
 import pytest
 from support import ROOT, wait_until, write
 from support.claimants import claims, evenly
-from support.faults import break_gpus, mend_gpus
+from support.faults import CALLS, break_gpus, mend_gpus
 from support.servers import free_port, running
 
 import threadctx
@@ -21,7 +22,7 @@ APP = """
     from pathlib import Path
     import celery
     from celery import signals
-    from support import cuda, wait_until
+    from support import cuda, faults, wait_until
     from support.poison import poison
     from threadctx import claim_gpu, driver, gpu_context
     from threadctx.integrations.celery import load_once, use_gpus
@@ -61,6 +62,10 @@ APP = """
     @app.task
     def allocate():
         cuda.alloc()
+
+    @app.task
+    def arm(call, after):
+        faults.arm(call, after)
 
     @app.task
     def visible():
@@ -250,6 +255,19 @@ def test_a_set_up_failure_fails_the_task(tasks, tmp_path):
         with pytest.raises(Exception, match="CUDA_ERROR_OUT_OF_MEMORY"):
             tasks.where.delay().get(timeout=60)
         assert tasks.where.delay().get(timeout=60)[1] == devices()[0].uuid
+
+
+@pytest.mark.simulated_gpus(1)
+@pytest.mark.parametrize("pool", ["prefork", "threads"])
+def test_each_driver_call_fails_in_turn(tasks, tmp_path, pool):
+    with worker(tmp_path, "-c1", "-P", pool) as process:
+        for call, after in itertools.product(CALLS[4:], range(3)):
+            sent = [tasks.arm.delay(call, after), *(tasks.inner.delay() for _ in range(4))]
+            outcomes = [each.get(60, propagate=False) for each in sent]
+            errors = [each for each in outcomes if each not in (0, None)]
+            assert ["CUDA_ERROR_UNKNOWN" in str(each) for each in errors] in ([], [True]), outcomes
+        process.terminate()
+        assert (process.wait(60), claims()) == (0, {})
 
 
 @pytest.mark.simulated_gpus(4)

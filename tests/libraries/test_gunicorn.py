@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support import wait_until, write
 from support.claimants import claims, evenly
-from support.faults import break_gpus, mend_gpus
+from support.faults import CALLS, break_gpus, mend_gpus
 from support.servers import free_port, get, running
 
 from threadctx import devices
@@ -168,6 +168,29 @@ def test_after_a_poisoning_or_a_kill_every_other_request_succeeds(tmp_path, kind
             assert (Counter(workers.values()), claims()) == (evenly(2 // len(devices())), workers)
         assert server.output().count("after an illegal memory access") == scale
         assert "Exception in worker" not in server.output()
+
+
+@pytest.mark.simulated_gpus(1)
+def test_each_driver_call_fails_in_turn(tmp_path):
+    config = """
+        from support import faults
+        from threadctx.integrations import gunicorn
+
+        faults.break_gpus()  # for its short delays
+        pre_fork = gunicorn.pre_fork
+
+        def post_fork(server, worker):
+            after, at = divmod(worker.age - 1, len(faults.CALLS))
+            faults.arm(faults.CALLS[at], after)
+            gunicorn.post_fork(server, worker)
+    """
+    options = "-c", write(tmp_path / "config.py", config), "--max-requests=1"
+    with faulty(tmp_path, *options) as server:
+        while server.output().count("Booting worker") <= 2 * len(CALLS):
+            answer = server.get()
+            assert answer == 500 or answer["gpu"] == devices()[0].uuid
+        server.terminate()
+        assert (server.wait(60), claims()) == (0, {})
 
 
 @pytest.mark.simulated_gpus(2)

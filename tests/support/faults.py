@@ -1,10 +1,25 @@
-"""Simulated GPUs that give no context, to this process and its children."""
+"""Simulated faults: a call that fails once, and GPUs that give no process a context."""
 
 import os
 import tempfile
 from pathlib import Path
 
 from threadctx._workers import health
+from threadctx.testing import inject_error
+
+CALLS = [  # a worker makes the first four only as it starts
+    *("cuInit", "cuDeviceGetCount", "cuDeviceGetUuid", "cuDevicePrimaryCtxRetain", "cuCtxGetId"),
+    *("cuDevicePrimaryCtxGetState", "cuCtxGetCurrent", "cuCtxPushCurrent", "cuCtxPopCurrent"),
+    *("cuEventCreate", "cuEventDestroy", "cuCtxSynchronize"),
+]
+_armed = []
+
+
+def arm(call, after):
+    while _armed:
+        _armed.pop().__exit__(None, None, None)
+    _armed.append(inject_error(call, 999, after=after))
+    _armed[-1].__enter__()
 
 
 def _file(gpu):

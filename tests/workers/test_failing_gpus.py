@@ -18,7 +18,7 @@ from concurrent.futures.process import BrokenProcessPool
 import pytest
 from support import cuda, in_fork, program, python, wait_until, write
 from support.claimants import Claimants, claims, evenly
-from support.faults import break_gpus, mend_gpus
+from support.faults import CALLS, arm, break_gpus, mend_gpus
 from support.poison import look_up, poison
 from support.servers import running
 
@@ -257,21 +257,6 @@ def test_ctrl_c_during_a_broadcast_ends_the_program(tmp_path):
         assert main.wait(30) == -signal.SIGINT
 
 
-CALLS = [
-    *("cuInit", "cuDeviceGetCount", "cuDeviceGetUuid", "cuDevicePrimaryCtxRetain", "cuCtxGetId"),
-    *("cuDevicePrimaryCtxGetState", "cuCtxGetCurrent", "cuCtxPushCurrent", "cuCtxPopCurrent"),
-    *("cuEventCreate", "cuEventDestroy", "cuCtxSynchronize"),
-]
-_armed = []
-
-
-def arm(call, after):
-    while _armed:
-        _armed.pop().__exit__(None, None, None)
-    _armed.append(inject_error(call, 999, after=after))
-    _armed[-1].__enter__()
-
-
 @pytest.mark.parametrize("way", IN_PROCESS)
 @pytest.mark.simulated_gpus(2)
 @pytest.mark.once
@@ -306,6 +291,15 @@ def test_each_driver_call_fails_in_turn_in_a_worker_process():
             errors = [error for future in futures if (error := future.exception(30))]
             assert [type(error) for error in errors] in ([], [DriverError]), (call, after, errors)
     assert (claims(), multiprocessing.active_children()) == ({}, [])
+
+
+@pytest.mark.simulated_gpus(2)
+def test_a_gpu_that_vanishes_after_it_was_listed_is_set_aside():
+    with GpuProcessPoolExecutor(2) as pool:
+        os.environ["THREADCTX_SIMULATED_GPUS"] = "1"  # for the workers
+        futures = [pool.submit(cuda.uuid) for _ in range(10)]
+        assert {future.result(60) for future in futures} == {devices()[0].uuid}
+        wait_until(lambda: list(failing_gpus()) == [1], 20)
 
 
 @pytest.mark.simulated_gpus(1)

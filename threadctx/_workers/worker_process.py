@@ -23,6 +23,7 @@ from threadctx._claims import claims
 from threadctx._core.calls import run_task
 from threadctx._core.errors import DeviceError, DriverError
 from threadctx._core.scope import Binding
+from threadctx._pickling import ResultOf
 from threadctx._scopes.devices import Device
 from threadctx._workers import children
 from threadctx._workers.children import EnvEdits
@@ -163,16 +164,6 @@ class _Process(SpawnProcess):
             process.name = name  # whoever copied that name would set their own environment
 
 
-class _Call:
-    """Unpickles as the result of calling `function`."""
-
-    def __init__(self, function: Callable[..., object], *args: object) -> None:
-        self._call = function, args
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._call
-
-
 class _NameThatSetsEnvironment(str):
     """multiprocessing takes no environment, and changing ours would race with other threads.
 
@@ -191,14 +182,14 @@ class _NameThatSetsEnvironment(str):
         return self
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        environ = _Call(getattr, _Call(importlib.import_module, "os"), "environ")
+        environ = ResultOf(getattr, ResultOf(importlib.import_module, "os"), "environ")
         calls = [
-            _Call(operator.methodcaller("pop", name, None), environ)
+            ResultOf(operator.methodcaller("pop", name, None), environ)
             if value is None
-            else _Call(operator.setitem, environ, name, value)
+            else ResultOf(operator.setitem, environ, name, value)
             for name, value in self._edits
         ]
         if dict(self._edits)["CUDA_VISIBLE_DEVICES"]:
-            driver = _Call(ctypes.CDLL, "libcuda.so.1")
-            calls.append(_Call(operator.methodcaller("cuInit", 0), driver))
+            driver = ResultOf(ctypes.CDLL, "libcuda.so.1")
+            calls.append(ResultOf(operator.methodcaller("cuInit", 0), driver))
         return operator.getitem, ([*calls, str(self)], -1)

@@ -17,6 +17,7 @@ from weakref import WeakValueDictionary
 
 from threadctx._libraries.theano.graphs import Cell
 from threadctx._patching.patches import patch, replace, wrap
+from threadctx._pickling import ResultOf
 from threadctx._serving.access import AccessSet, call_with_access
 
 
@@ -27,16 +28,6 @@ class _Snapshot(list[Any]):
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return list, (), None, iter(self)
-
-
-class _Reduced:
-    """Pickles as `function(*args)`."""
-
-    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
-        self._reduced = function, args
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduced
 
 
 class _Snapshots(threading.local):
@@ -51,7 +42,7 @@ class _Snapshots(threading.local):
             value = snapshot.real[0]
             # An array on a GPU is copied to the host, where there is room.
             reduce = copyreg.dispatch_table.get(type(value)) if hasattr(value, "context") else None
-            snapshot[0] = _Reduced(*_flat(reduce(value))) if reduce else copy.deepcopy(value)
+            snapshot[0] = ResultOf(*_flat(reduce(value))) if reduce else copy.deepcopy(value)
         return taken
 
 
@@ -97,8 +88,8 @@ def _reduce_function(function: Any) -> tuple[Any, ...]:
     cells = [container.storage for container in containers]
     taken = reading(cells, _snapshots.take, cells)
     # These are written first, before each container takes its snapshot again.
-    maker = _Reduced(operator.getitem, [*taken, maker], -1)
-    values = [_Reduced(operator.getitem, snapshot, 0) for snapshot in taken]
+    maker = ResultOf(operator.getitem, [*taken, maker], -1)
+    values = [ResultOf(operator.getitem, snapshot, 0) for snapshot in taken]
     return link, (maker, containers, values, *rest)
 
 
@@ -121,6 +112,6 @@ def _keep_name(identify: Callable[..., Any], archive: Any, thing: Any) -> Any:
     """`pkl_utils.dump` names each file of its archive after the variable that has the array."""
     names = archive.ndarray_names
     if type(thing) is _Snapshot and id(thing.real[0]) in names:
-        array = thing[0].__reduce__()[1][0] if type(thing[0]) is _Reduced else thing[0]
+        array = thing[0].__reduce__()[1][0] if type(thing[0]) is ResultOf else thing[0]
         names[id(array)] = names[id(thing.real[0])]
     return identify(archive, thing)
