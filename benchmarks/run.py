@@ -26,11 +26,13 @@ BENCHMARKS = {
     "streams": "cupy",
     "torch_serving": "batched",
     "torch_http": "torch",
+    "torch_quick_starts": "torch",
     "theano_sharing": "theano",
     "theano_training": "keras",
     "theano_pools": "theano",
     "theano_replay": "keras",
     "theano_fit": "keras",
+    "theano_quick_start": "keras",
 }
 
 

@@ -118,6 +118,7 @@ THIRD_PARTY_NOISE = [
     "ignore::UserWarning:keras",
     "ignore:invalid value encountered in:RuntimeWarning:theano",  # Keras's metrics start at 0 / 0
     "ignore:Method .* is slow compared to the batch update",
+    "ignore:Using `httpx` with",
     "ignore:.*Grid size",  # Numba's advice on small kernels
     "ignore:numpy.* size changed:RuntimeWarning",
 ]

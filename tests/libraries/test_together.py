@@ -142,4 +142,5 @@ def test_a_thousand_tasks_leave_memory_flat(private_streams):
         return cupy.get_default_memory_pool().total_bytes() + torch.cuda.memory_reserved()
 
     with GpuThreadPoolExecutor(4, devices=[0], private_streams=private_streams) as pool:
-        assert reserved_after(1000) < 256 << 20  # they allocate 8,000 MB in all
+        at_first = reserved_after(100)
+        assert reserved_after(1000) - at_first < 160 << 20  # they allocate 8,000 MB in all

@@ -30,6 +30,9 @@ class BackEnd:
     needs_row_check = False
     # Whether batches are padded to a few sizes, each of which has first-call costs.
     pads = False
+    # A crowd is served in this many parts on each GPU, so that one computes while another has the
+    # GIL. More make the batches smaller, which pays only if workers have long work on the host.
+    shares = 2
     # Changes when the model does, so that what the pool has found out no longer holds.
     version = 0
     # What a call reads, if the model can be updated.

@@ -19,10 +19,6 @@ from collections import deque
 from threadctx._core import entries, errors
 from threadctx._serving.batches import ROWS_INTERACT, Batches, Failed
 
-# A crowd is served in this many parts on each GPU, so that one can compute while another has the
-# GIL. More would make the batches too small to keep a GPU busy.
-cdef Py_ssize_t SHARES = 3
-
 cdef object everyone = weakref.WeakSet()
 
 
@@ -79,7 +75,7 @@ cdef class Dispatcher:
     cdef list gpus, idle_workers
     cdef set worker_threads
     cdef dict lines  # a key -> its waiting requests; the line to be served next comes first
-    cdef Py_ssize_t most_rows, most_waiting, waiting, load, promised, busy
+    cdef Py_ssize_t most_rows, most_waiting, shares, waiting, load, promised, busy
     cdef unsigned long long uses, calls, batch_count
     cdef Py_ssize_t returning  # callers who are being woken in turn, and have not yet left
     cdef unsigned long main_thread
@@ -89,7 +85,7 @@ cdef class Dispatcher:
         self.back_end, self.run, self.batches = back_end, back_end.run, Batches(back_end)
         self.most_rows, self.reading = most_rows or 1, back_end.reading
         self.most_waiting = -1 if most_waiting is None else most_waiting
-        self.slots, self.gpus = [], []
+        self.slots, self.gpus, self.shares = [], [], back_end.shares
         self.start_afresh()
         everyone.add(self)
 
@@ -285,7 +281,7 @@ cdef class Dispatcher:
         cdef Py_ssize_t share
         if self.load <= len(self.slots) or key is None:
             return False
-        share = min(self.load // (SHARES * len(self.gpus)), self.most_rows)
+        share = min(self.load // (self.shares * len(self.gpus)), self.most_rows)
         if self.returning and self.waiting < share:
             return True  # they may call again at once, and a batch would wait for the GIL anyway
         if waiting < share and self.busy >= len(self.gpus):
@@ -388,6 +384,7 @@ cdef class Dispatcher:
             has_futures |= request.future is not None
         batch = [request for request in worker.batch if has_started(request)]
         outcomes = self.batches.run(slot.replica, [(<Request>each).call for each in batch])
+        self.shares = self.back_end.shares
         for request, outcome in zip(batch, outcomes):
             request.outcome = outcome
         outcomes = outcome = None

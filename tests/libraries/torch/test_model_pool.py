@@ -111,6 +111,15 @@ def test_it_is_called_as_the_module_is(device):
     )
 
 
+@pytest.mark.real_gpu
+def test_the_model_has_a_context_on_a_new_worker():
+    seen = []
+    module = net(lambda m, x: seen.append(cuda.current()) or m.layer(x), "cuda")
+    with ModelPool(module, 1) as pool:
+        pool.submit(rows().cuda()).result()
+    assert seen == [cuda.current()]
+
+
 @devices
 def test_the_callers_autocast_and_half_precision(device):
     import torch

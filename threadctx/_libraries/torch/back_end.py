@@ -37,6 +37,9 @@ _Outcome = tuple[list[Any], Optional[str]]  # the results, and why they were not
 
 _SERVING, _WARMING, _CHECKING = range(3)
 _MOST_CALLS_TO_WARM = 6
+_LARGE_ROW = (
+    128 << 10
+)  # bytes; a worker takes about as long to copy such rows as the GPU to use them
 
 
 def home_of(module: Any) -> Any:
@@ -259,6 +262,8 @@ class Modules(BackEnd):
         twin.notice_changes()
         if replica.epoch == twin.epoch:
             replica.recordings[key] = new
+        row_size = sum(leaf.nbytes for leaf in calls[0].leaves) / calls[0].rows
+        self.shares = 4 if new.is_on_host and row_size > _LARGE_ROW else BackEnd.shares
         return "it was being recorded"
 
     def have_same_inputs(self, one: Call, other: Call) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from threadctx._core.scope import gpu_context
 from threadctx._libraries.torch.arguments import Call
 from threadctx._libraries.torch.trees import Tree, rebuild
 from threadctx._serving.back_end import NotJoined
@@ -27,7 +28,7 @@ def settings(autocast: Any, device: Any, *others: Any) -> Iterator[None]:
             if each and each.type == "cuda" and torch._C._cuda_getCurrentRawStream(each.index):
                 stack.enter_context(torch.cuda.stream(torch.cuda.default_stream(each)))
         if device.type == "cuda":
-            stack.enter_context(torch.cuda.device(device))
+            stack.enter_context(gpu_context(device.index))  # PyTorch's own scope binds no context
         if torch.is_inference_mode_enabled():  # other threads could not write to what it makes
             stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
