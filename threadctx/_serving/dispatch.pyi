@@ -32,8 +32,9 @@ class Dispatcher:
     def submit(
         self,
         call: Call,
-        notify: Callable[[], object] | None = None,
         future: Future[Any] | None = None,
+        schedule: Callable[..., object] | None = None,
+        notify: Callable[[], object] | None = None,
         is_limited: bool = True,
     ) -> Request: ...
     def withdraw(self, request: Request, *unused: object) -> None: ...

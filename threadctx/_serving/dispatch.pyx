@@ -39,9 +39,9 @@ cdef class Slot:
 
 @cython.final
 cdef class Request:
-    """A call that waits. It is answered through `signal`, `notify` or `future`."""
+    """A call that waits. It is answered through `signal`, `future`, or `notify` on an event loop."""
 
-    cdef object call, key, outcome, notify, future
+    cdef object call, key, outcome, future, schedule, notify
     cdef Signal signal
     cdef Py_ssize_t rows
     cdef bint is_waiting, blocks_caller, wakes_in_turn
@@ -206,10 +206,10 @@ cdef class Dispatcher:
                 )
         return 0
 
-    def submit(self, call, notify=None, future=None, bint is_limited=True):
-        """A worker runs it, and then calls `notify`, which must not block, or resolves `future`."""
+    def submit(self, call, future=None, schedule=None, notify=None, bint is_limited=True):
+        """A worker runs it, and then resolves `future`, or has a loop's `schedule` call `notify`."""
         cdef Request request = Request.__new__(Request)
-        request.call, request.notify, request.future = call, notify, future
+        request.call, request.future, request.schedule, request.notify = call, future, schedule, notify
         request.signal = Signal() if notify is None and future is None else None
         with self.lock:
             self.check_open()
@@ -227,7 +227,7 @@ cdef class Dispatcher:
             self.calls, self.batch_count = self.calls + 1, self.batch_count + 1
         if has_started(request):
             request.outcome = self.batches.run(None, [request.call])[0]
-            wake(request)
+            wake([request])
             resolve(request)
         self.settle(1)
 
@@ -413,9 +413,7 @@ cdef class Dispatcher:
                     others.append(request)
             self.returning += len(in_turn)
         post_in_turn(in_turn)
-        for request in others:
-            wake(request)
-        return 0
+        return wake(others)
 
     cdef int settle(self, Py_ssize_t promised) except -1:
         if promised:
@@ -505,17 +503,28 @@ cdef bint has_started(Request request) except -1:
     return request.future is None or request.future.set_running_or_notify_cancel()
 
 
-cdef int wake(Request request) except -1:
-    request.is_done, request.call = True, None
-    if request.signal is not None:
-        request.signal.post()
-    elif request.notify is not None:
-        notify, request.notify = request.notify, None
+cdef int wake(list requests) except -1:
+    """Each event loop is woken once, since waking it gives up the GIL."""
+    cdef Request request
+    cdef dict by_loop = {}
+    for request in requests:
+        request.is_done, request.call = True, None
+        if request.signal is not None:
+            request.signal.post()
+        elif request.notify is not None:
+            by_loop.setdefault(request.schedule, []).append(request.notify)
+            request.schedule = request.notify = None
+    for schedule, notices in by_loop.items():
         try:
-            notify()
+            schedule(call_each, notices)
         except RuntimeError:
-            pass  # its event loop has closed
+            pass  # the loop has closed
     return 0
+
+
+def call_each(list functions):
+    for function in functions:
+        function()
 
 
 cdef int resolve(Request request) except -1:

@@ -59,10 +59,10 @@ class Pool(Generic[_Result]):
             raise ThreadCtxError("acall() needs asyncio or trio. Elsewhere, use submit().")
         done = library.Event()
         if library.__name__ == "trio":
-            notify = partial(library.lowlevel.current_trio_token().run_sync_soon, done.set)
+            schedule = library.lowlevel.current_trio_token().run_sync_soon
         else:
-            notify = partial(library.get_running_loop().call_soon_threadsafe, done.set)
-        request = self._dispatcher.submit(self._prepare(args, kwargs), notify)
+            schedule = library.get_running_loop().call_soon_threadsafe
+        request = self._dispatcher.submit(self._prepare(args, kwargs), None, schedule, done.set)
         try:
             await done.wait()
         except BaseException:
