@@ -17,6 +17,8 @@ from threadctx._scopes.pausing cimport (
     unbind_new_async_generators,
 )
 
+from functools import update_wrapper
+
 from threadctx._inherit.frames import raise_in_next_code
 
 cdef extern from "switching.h":
@@ -206,6 +208,23 @@ cdef class Visiting:
 
     def __repr__(self):
         return repr(self.callback)
+
+
+def scheduling_visits(method, Py_ssize_t at):
+    """Wraps one of such a loop's methods, whose callback is argument number `at`.
+
+    It is compiled, as they are, since a Python wrapper would cost a small request a tenth.
+    """
+
+    @cython.binding(True)
+    def schedule(*args, **kwargs):
+        if len(args) > at and callable(args[at]):
+            args = args[:at] + (Visiting(args[at]),) + args[at + 1:]
+        elif callable(kwargs.get("callback")):
+            kwargs["callback"] = Visiting(kwargs["callback"])
+        return method(*args, **kwargs)
+
+    return update_wrapper(schedule, method, updated=())
 
 
 def visit_late():

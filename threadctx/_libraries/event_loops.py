@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 from threadctx._inherit import tasks
-from threadctx._inherit.switching import Visiting
-from threadctx._patching.patches import patch, wrap
+from threadctx._inherit.switching import scheduling_visits
+from threadctx._patching.patches import patch, replace
+
+_CALLBACKS_PLACE = {
+    **dict.fromkeys(("call_soon", "call_soon_threadsafe"), 1),
+    **dict.fromkeys(("call_later", "call_at", "add_reader", "add_writer"), 2),
+}
 
 
 def follow(library: Any) -> None:
@@ -20,16 +24,6 @@ def follow_uvloop(uvloop: Any) -> None:
 
     Without this, a scope that would pause on uvloop is refused.
     """
-
-    def schedule(at: int, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if len(args) > at and callable(args[at]):
-            args = (*args[:at], Visiting(args[at]), *args[at + 1 :])
-        elif callable(kwargs.get("callback")):
-            kwargs["callback"] = Visiting(kwargs["callback"])
-        return original(*args, **kwargs)
-
-    for name in ("call_soon", "call_soon_threadsafe"):
-        wrap(uvloop.Loop, name, partial(schedule, 1))
-    for name in ("call_later", "call_at", "add_reader", "add_writer"):
-        wrap(uvloop.Loop, name, partial(schedule, 2))
+    for name, at in _CALLBACKS_PLACE.items():
+        replace(uvloop.Loop, name, scheduling_visits(getattr(uvloop.Loop, name), at))
     tasks.wrapped_loops.append(uvloop.Loop)

@@ -281,7 +281,7 @@ cdef class Dispatcher:
         cdef Py_ssize_t share
         if self.load <= len(self.slots) or key is None:
             return False
-        share = min(self.load // (self.shares * len(self.gpus)), self.most_rows)
+        share = min(self.load // min(self.shares * len(self.gpus), len(self.slots) or 1), self.most_rows)
         if self.returning and self.waiting < share:
             return True  # they may call again at once, and a batch would wait for the GIL anyway
         if waiting < share and self.busy >= len(self.gpus):

@@ -8,6 +8,7 @@ from support import import_theano
 from support.backends import CALLS, THREADS, hammer
 from support.models import from_numpy, served
 from support.placement import floats
+from support.served import held
 
 from threadctx._libraries.keras.blame import with_layers
 from threadctx._libraries.theano.pool import recordable
@@ -131,3 +132,23 @@ def test_masking_is_replayed_and_a_layer_that_is_not_is_named(real):
     model._make_predict_function()
     reason = with_layers(recordable.obstacle(model.predict_function.function), model)
     assert reason == "the host computes SortOp with a result of the GPU, in layer 'sorting'"
+
+
+@pytest.mark.real_gpu
+def test_with_many_shapes_only_large_batches_are_joined():
+    import keras
+
+    use("cuda0")
+    model = keras.Sequential([keras.layers.GlobalAveragePooling1D(input_shape=(None, 2))])
+
+    def batches(length, callers):
+        before, requests = pool.stats()["batches"], floats(callers, 1, length, 2)
+        with held(pool):
+            futures = list(map(pool.submit, requests))
+        np.testing.assert_allclose([each.result() for each in futures], requests.mean(2), 1e-5)
+        return pool.stats()["batches"] - before
+
+    with ModelPool(model, 1, replay=True, max_batch_size=16) as pool:
+        assert [batches(length, 2) for length in range(2, 12)] == [1] * 8 + [2] * 2
+        pool.warm_up(floats(1, 10, 2))
+        assert [batches(10, 2), batches(11, 8), batches(11, 2)] == [1, 1, 1]

@@ -19,6 +19,8 @@ from threadctx._serving.lending import Lender
 
 ANY_COPY = -1
 _CALLS_UNTIL_RECORDED = 3
+_FEW_SHAPES = 8
+_CALLS_WORTH_JOINING = 8  # an ordinary call takes about as long as this many replays
 
 
 class Job(NamedTuple):
@@ -62,8 +64,10 @@ class Copies(BackEnd):
         self._most_rows, self.pads = most_rows, pads
         self._devices: list[int | None] = [copy.device for copy in lender.copies]
         self._tallies = [copy.tally for copy in lender.copies]
+        self._is_replayed = [obstacle is None for obstacle in lender.copies[0].obstacles]
         self._array = sys.modules["numpy"].ndarray
         self.real_calls = [0]
+        self._common: set[Hashable] = set()  # the keys whose batches are recorded
 
     def device_of(self, replica: int) -> int | None:
         return self._devices[replica]
@@ -93,9 +97,17 @@ class Copies(BackEnd):
         if job.whole is not None:
             return [job.whole()]
         if len(calls) > 1:
+            self._check_worth_joining(job, len(calls))
             return self._run_joined(copy, calls, len(calls))
         result = self._lender.call(copy, Replica.call, None, job.number, *job.args)
         return [job.finish(result) if job.finish else result]
+
+    def _check_worth_joining(self, job: Job, count: int) -> None:
+        """Each copy records each size of each shape, so with many shapes most batches are new."""
+        if self._is_replayed[job.number] and job.key not in self._common:
+            if len(self._common) >= _FEW_SHAPES and count < _CALLS_WORTH_JOINING:
+                raise NotJoined("it has many shapes, and too few calls of this one came together")
+            self._common.add(job.key)
 
     def rerun(self, replica: int, calls: Sequence[Job]) -> list[Any]:
         return self._run_joined(replica, calls, 0)
@@ -126,6 +138,7 @@ class Copies(BackEnd):
         if calls[0].whole is None:
             for _ in range(_CALLS_UNTIL_RECORDED if self.pads else 1):
                 if len(calls) > 1:
+                    self._common.add(calls[0].key)
                     self.rerun(replica, calls)
                 else:
                     self._lender.call(replica, Replica.call_for, 0, calls[0].number, calls[0].args)

@@ -85,7 +85,7 @@ class Replica:
         self._reads_weights = [
             any(id(cell) in self._weights for cell in each.read) for each in cells
         ]
-        self._obstacles, self.tally = obstacles, Tally(obstacles)
+        self.obstacles, self.tally = obstacles, Tally(obstacles)
         self._players = [
             None if obstacle else self._player(function)
             for function, obstacle in zip(self._functions, obstacles)
@@ -196,7 +196,7 @@ class Replica:
         launched = player and player.replays.launched
         result = self.call(None, index, *args)
         if player is None:
-            self.tally.add_joined(count - 1, self._obstacles[index])
+            self.tally.add_joined(count - 1, self.obstacles[index])
         else:
             is_replay = player.replays.launched != launched
             self.tally.add_joined(count - 1, None if is_replay else player.last_reason)
