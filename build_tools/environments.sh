@@ -116,7 +116,8 @@ build_wheel() {
     local folder
     folder=$(wheel_folder "$1")
     say "Building threadctx for ${folder##*/}"
-    rm -rf "$folder" "$root/build"
+    rm -rf "$folder"
+    [ "$2" != "$root" ] || rm -rf "$root/build"
     mkdir -p "$THREADCTX_C_CACHE"
     "$1/bin/python" -m pip wheel --quiet --no-deps --no-cache-dir -w "$folder" "$2"
     compiled_sources > "$folder/sources"
