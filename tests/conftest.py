@@ -11,6 +11,7 @@ theano, keras…   skipped when that library is missing, which --no-skips makes 
 """
 
 import faulthandler
+import gc
 import importlib.util
 import os
 from pathlib import Path
@@ -21,6 +22,7 @@ import pytest
 from threadctx.testing import _isolation
 
 pytest_plugins = ["pytester"]
+gc.freeze()  # or each test's fork would spend half its time collecting pytest's own objects
 
 LIBRARIES = {
     "theano": "theano",

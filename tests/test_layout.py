@@ -16,7 +16,7 @@ import threadctx.testing
 from threadctx.testing import simulated_env
 
 LAYERS = [
-    {"_core", "_locks"},
+    {"_core", "_locks", "_pickling"},
     {"_patching", "driver"},
     {"_scopes"},
     {"_inherit", "adapters"},

@@ -119,6 +119,16 @@ def test_uses_the_gpu(number): assert gpu_context(0)(driver.get_device)() == 0
     run(source).assert_outcomes(passed=2)
 
 
+def test_an_isolated_test_can_find_referrers_as_hypothesis_does(run, pytester):
+    pytester.makeconftest("held = [object()]")
+    source = """
+import conftest, gc
+@pytest.mark.fresh_process
+def test_referrers(): assert gc.get_referrers(conftest.held[0]) == [conftest.held]
+"""
+    run(source).assert_outcomes(passed=1)
+
+
 @pytest.mark.neighbours
 def test_it_works_with_pytest_7_2(pytester):
     pytester.makepyfile(

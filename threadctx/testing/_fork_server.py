@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
-import gc
 import json
 import os
 import signal
@@ -107,7 +106,6 @@ def serve() -> Any:
     number = os.environ.pop(_SOCKET, None)  # a pytest that a test starts is no server
     if number is None:
         return None
-    gc.freeze()  # or each fork would spend half its time collecting pytest's own objects
     with socket.socket(fileno=int(number)) as parent, parent.makefile("rwb", buffering=0) as link:
         for line in link:
             # A conftest file may have started what no fork survives. Then this serves one test.

@@ -67,7 +67,8 @@ def test_without_threadctx_the_bare_function_goes_wrong_from_threads():
     function = graph(start("cpu"), "in place")
     check = check_against_serial(function)
     with pytest.raises((AssertionError, TypeError, ValueError)):
-        hammer(lambda number: check(function, number))
+        for _ in range(500):  # on a busy machine, one round's threads may never overlap
+            hammer(lambda number: check(function, number))
 
 
 @backends
