@@ -22,7 +22,6 @@ import pytest
 from threadctx.testing import _isolation
 
 pytest_plugins = ["pytester"]
-gc.freeze()  # or each test's fork would spend half its time collecting pytest's own objects
 
 LIBRARIES = {
     "theano": "theano",
@@ -49,6 +48,8 @@ LIBRARIES = {
 ONLY_WHEN_LONG = tuple(
     f"[{graph}-opencl]" for graph in ("nested scan", "scan gradient", "lstm", "dropout")
 )
+# Theano and Keras must be imported anew by each test, but what they import need not be.
+THEANOS_IMPORTS = ("scipy.stats", "pkg_resources", "mako.template")
 STDERR = pytest.StashKey()
 NO_GPU = "needs a real GPU (--real-gpu)"
 
@@ -57,6 +58,15 @@ def pytest_addoption(parser):
     parser.addoption("--real-gpu", action="store_true", help="use the machine's GPU")
     parser.addoption("--no-skips", action="store_true", help="only real-GPU tests may skip")
     parser.addoption("--long", action="store_true", help="the long form of the stress tests")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    """Runs once, before the plugin forks for each test."""
+    if installed("theano") and not config.getoption("--real-gpu"):
+        for module in THEANOS_IMPORTS:
+            importlib.import_module(module)
+    gc.freeze()  # or each fork would spend half its time collecting these objects
 
 
 def pytest_configure(config):
