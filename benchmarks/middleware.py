@@ -109,7 +109,4 @@ def main() -> None:
                 }
                 without, with_it = interleave(cases, "/s", 41).values()
                 ratio = with_it.median / without.median
-                if ours == "scope":
-                    target(f"{name} {path}, with / without", ratio, at_least=0.9)
-                else:
-                    print(f"  {name} {path}, with / without = {ratio:.3f}")
+                target(f"{name} {path}, with / without", ratio, at_least=0.9)
