@@ -15,15 +15,31 @@ KERAS_METHODS = (
     *("evaluate", "evaluate_generator", "test_on_batch"),
     *("fit", "fit_generator", "train_on_batch"),
 )
+POOL_OPTIONS = "max_batch_size=None, max_waiting=None"
+THEANO_OPTIONS = f"size, *, devices=None, private_streams=False, replay=False, {POOL_OPTIONS}"
+
+
+def pool_methods(pool):
+    calls = dict.fromkeys(("submit", "acall", "warm_up"), "self, /, *args, **kwargs")
+    methods = {**calls, "map": "self, items, /", "stats": "self", "close": "self"}
+    return {f"{pool}.{name}": parameters for name, parameters in methods.items()}
+
+
 SIGNATURES = {
     "threadctx": {
         "bind_thread": "target",
         "gpu_context": "target",
         "capture": "",
         "child_env": "target, env=None, *, numbers=False",
-        "claim_gpu": "devices='all', *, per_gpu=None, min_free_memory=0, timeout=None",
+        "claim_gpu": "devices='all', *, per_gpu=None, min_free_memory=0, timeout=None, count=1, "
+        "numbers=False",
+        "borrow_gpu": "devices='all', *, per_gpu=1, min_free_memory=0, timeout=None",
+        "failing_gpus": "",
+        "ReplicaPool": f"loader, size=None, *, devices=None, {POOL_OPTIONS}",
+        "ReplicaPool.reload": "self",
+        **pool_methods("ReplicaPool"),
         "inherit": "",
-        "load_once": "loader",
+        "load_once": "loader, *, parallel=False",
         "unbind_thread": "",
         "watch": "allowed=None, *, on_stray='warn'",
         "GpuProcessPoolExecutor.broadcast": "self, fn, /, *args, **kwargs",
@@ -36,7 +52,7 @@ SIGNATURES = {
         "Device": "index, name, uuid, pci_bus_id, total_memory",
         "DriverError": "message, code, name, call",
         "GpuProcessPoolExecutor": "max_workers=None, *, devices='all', initializer=None, "
-        "initargs=(), max_tasks_per_child=None, mp_context=None",
+        "initargs=(), max_tasks_per_child=None, mp_context=None, numbers=False",
         "GpuProcessPoolExecutor.submit": "self, fn, /, *args, **kwargs",
         "GpuThreadPoolExecutor": "max_workers=None, thread_name_prefix='', initializer=None, "
         "initargs=(), *, devices=None, private_streams=False",
@@ -47,15 +63,15 @@ SIGNATURES = {
         "use": "device=None, *, contexts=None",
         "compile_lock.acquire": "blocking=True, timeout=-1",
         "compile_lock.release": "",
-        "FunctionPool": "function, size, *, devices=None, private_streams=False, replay=False",
-        "FunctionPool.stats": "self",
+        "FunctionPool": f"function, {THEANO_OPTIONS}",
+        **pool_methods("FunctionPool"),
         "FunctionPool.session": "self",
         "FunctionPool.updating": "self",
     },
     "threadctx.integrations.keras": {
-        "ModelPool": "model, size, *, devices=None, private_streams=False, replay=False",
+        "ModelPool": f"model, {THEANO_OPTIONS}",
         "ModelPool.predict_generator": "self, generator, *args, **kwargs",
-        "ModelPool.stats": "self",
+        **pool_methods("ModelPool"),
         **{f"ModelPool.{name}": "self, *args, **kwargs" for name in KERAS_METHODS},
         "ModelPool.predict": "self, x, *args, **kwargs",
         "ModelPool.predict_on_batch": "self, x",
@@ -63,10 +79,18 @@ SIGNATURES = {
         "ModelPool.session": "self",
         "ModelPool.updating": "self",
     },
-    "threadctx.integrations.celery": {"use_gpus": "app, devices='all'", "load_once": "loader"},
+    "threadctx.integrations.torch": {
+        "ModelPool": f"model, size=None, *, devices=None, replay=False, {POOL_OPTIONS}",
+        "ModelPool.updating": "self",
+        **pool_methods("ModelPool"),
+    },
+    "threadctx.integrations.celery": {
+        "use_gpus": "app, devices='all', *, numbers=False",
+        "load_once": "loader, *, parallel=False",
+    },
     "threadctx.integrations.gunicorn": {
-        "load_once": "loader",
-        "make_hooks": "devices='all'",
+        "load_once": "loader, *, parallel=False",
+        "make_hooks": "devices='all', *, numbers=False",
         "post_fork": "server, worker",
         "pre_fork": "server, worker",
     },
@@ -77,9 +101,16 @@ SIGNATURES = {
         "Adapter": "library",
         "Adapter.scope": "self, device",
         "Adapter.as_target": "self, thing",
-        "Adapter.current_device": "self",
+        "Adapter.scope_for": "self, binding",
+        "Adapter.use_stream": "self, stream",
+        "Adapter.gpus_holding": "self, thing",
+        **{
+            f"Adapter.{name}": "self"
+            for name in ("current_device", "current_streams", "describe", "free_cache", "prepare")
+        },
     },
     "threadctx.testing": {
+        "AdapterSuite": "",
         "inject_error": "call, code, *, after=0, times=1",
         "simulated_env": "gpus=1, env=None",
     },
@@ -91,6 +122,7 @@ BASES = {
     "NoContextError": (threadctx.ThreadCtxError,),
     "ForkError": (threadctx.ThreadCtxError,),
     "ScopeError": (threadctx.ThreadCtxError,),
+    "PoolFullError": (threadctx.ThreadCtxError,),
     "DriverError": (threadctx.ThreadCtxError,),
     "StackRepairedWarning": (RuntimeWarning,),
     "StrayContextError": (threadctx.ThreadCtxError,),
@@ -99,7 +131,7 @@ BASES = {
 REPORT_KEYS = {
     *("driver_version", "simulator", "cuda_visible_devices", "devices", "cuda_initialized"),
     *("forked_too_late", "fork_safe", "threads", "libraries", "findings"),
-    *("claims_folder", "claims", "changes"),
+    *("claims_folder", "claims", "changes", "failing_gpus"),
 }
 
 
@@ -144,6 +176,12 @@ def test_a_star_import_gives_the_released_names():
     assert {*top_level, *BASES, "Binding", "driver", "gpu_context"} <= set(threadctx.__all__)
 
 
+def test_a_pools_stats_keep_their_keys():
+    with threadctx.ReplicaPool(lambda: abs) as pool:
+        keys = pool.stats().keys()
+    assert keys >= {"calls", "batches", "waiting", "devices", "not_batched_because"}
+
+
 def test_commands_and_flags(tmp_path):
     def run(*arguments):
         return python("-m", "threadctx", *arguments, env=simulated_env(2), cwd=tmp_path).stdout
@@ -159,6 +197,8 @@ def test_commands_and_flags(tmp_path):
     assert run("run", "--watch", "--device", 1, script) == "1\n"
     claim = "claim", "--devices", "1", "--per-gpu", 1, "--timeout", 60, "--numbers"
     assert run(*claim, "--", "printenv", "CUDA_VISIBLE_DEVICES") == "1\n"
+    claim = "claim", "--count", 2, "--min-free-memory", 0, "--numbers"
+    assert run(*claim, "--", "printenv", "CUDA_VISIBLE_DEVICES") == "0,1\n"
     assert run("simulate", "--gpus", 3, "--", "printenv", "THREADCTX_SIMULATED_GPUS") == "3\n"
 
 

@@ -79,6 +79,18 @@ def test_an_inheritance():
         assert set(map(type, loaded("inheritance"))) == {type(inheritance)}
 
 
+@pytest.mark.simulated_gpus(2)
+def test_a_borrowing_and_a_loader():
+    assert {borrowing(driver.get_device)() for borrowing in loaded("borrowing")} == {1}
+    for preload in loaded("loader's cache"):
+        preload([1])
+        assert threadctx.gpu_context(1)(preload.__self__.get)() == {}
+
+
+def test_a_reason_in_a_pools_stats():
+    assert set(loaded("reason")) == {"Print is not known to be safe to record"}
+
+
 @pytest.mark.parametrize("name", [name for name in STORED["values"] if name[0].isupper()])
 def test_errors(name):
     details = {"code": 2, "name": "CUDA_ERROR_OUT_OF_MEMORY", "call": "cuMemAlloc"}

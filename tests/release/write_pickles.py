@@ -10,7 +10,7 @@ import pickle
 
 import threadctx
 
-INTEGRATIONS = "asgi", "celery", "gunicorn", "keras", "theano", "wsgi"
+INTEGRATIONS = "asgi", "celery", "gunicorn", "keras", "theano", "torch", "wsgi"
 MODULES = ["", ".adapters", ".driver", ".testing", *(f".integrations.{n}" for n in INTEGRATIONS)]
 UNPICKLABLE = "compile_lock", "post_fork", "pre_fork"
 
@@ -32,8 +32,20 @@ def strays():
     return watching.strays
 
 
+def reason():
+    """A key of a Theano pool's stats()."""
+    from threadctx._libraries.theano.pool.recordable import OpReason
+
+    text = OpReason("Print is not known to be safe to record")
+    text.op = "Print"
+    return text
+
+
 def by_value():
-    plain_errors = "ThreadCtx NoDriver Device NoContext Fork Scope StrayContext".split()  # noqa: SIM905
+    plain_errors = (
+        *("ThreadCtx", "NoDriver", "Device", "NoContext"),
+        *("Fork", "Scope", "StrayContext", "PoolFull"),
+    )
     return {
         "strays": strays(),
         "captured binding": threadctx.gpu_context(1)(threadctx.capture)(),
@@ -44,6 +56,9 @@ def by_value():
         "device": threadctx.Device(1, "H100", "GPU-fe6a", "0000:1A:00.0", 1 << 36),
         "initializer": threadctx.make_initializer("cuda1"),
         "dealing initializer": threadctx.make_initializer([0, 1]),
+        "borrowing": threadctx.borrow_gpu([1], per_gpu=2, timeout=60),
+        "loader's cache": threadctx.load_once(dict).preload,
+        "reason": reason(),
         "inheritance": threadctx.inherit_in_threads(),
         **{f"{name}Error": getattr(threadctx, f"{name}Error")("text") for name in plain_errors},
         "DriverError": threadctx.DriverError("text", 2, "CUDA_ERROR_OUT_OF_MEMORY", "cuMemAlloc"),
