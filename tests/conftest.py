@@ -7,7 +7,10 @@ real_gpus        a new process on three real GPUs, or on one split in three; ski
 simulated_gpus   from the product's own plugin
 once             slow, and alike on every Python, so only the `core` stack runs it
 opencl           on PoCL, where Keras's version makes no difference
-theano, keras…   skipped when that library is missing, which --no-skips makes a failure
+
+A library's marker puts a test in that library's stack, as STACKS says. The test is skipped where
+the library is missing, which --no-skips makes a failure. A test with no such marker runs in `core`,
+and on the other Pythons if run-tests lists its folder for them.
 """
 
 import faulthandler
@@ -23,26 +26,28 @@ from threadctx.testing import _isolation
 
 pytest_plugins = ["pytester"]
 
-LIBRARIES = {
-    "theano": "theano",
-    "keras": "keras",
-    "pycuda": "pycuda",
-    "celery": "celery",
-    "gunicorn": "gunicorn",
-    "cuda_core": "cuda.core",
-    "jax": "jax",
-    "uvicorn": "uvicorn",
-    "joblib": "joblib",  # with Optuna and scikit-learn
-    "distributed": "distributed",
-    "pynvml": "pynvml",
-    "pyinstaller": "PyInstaller",
-    "loops": "trio",  # with uvloop and anyio
-    "web": "fastapi",  # with uvicorn, Flask, the other frameworks and a notebook's kernel
-    "gevent": "gevent",  # and eventlet
-    "neighbours": "ddtrace",  # with Sentry, OpenTelemetry, uWSGI and an old pytest
-    "torch": "transformers",  # with Keras 3
-    "frameworks": "tensorflow",  # with Keras 3, JAX, Warp, Gradio, ONNX Runtime and XGBoost
+# Each stack's markers, with the module that shows whether their libraries are installed.
+STACKS = {
+    "theano": {"theano": "theano", "keras": "keras"},
+    "pytorch": {"torch": "transformers"},  # with Keras 3
+    "frameworks": {"frameworks": "tensorflow"},  # Keras 3, JAX, Warp, Gradio, ONNX Runtime, XGBoost
+    "workers": {
+        "pycuda": "pycuda",
+        "celery": "celery",
+        "gunicorn": "gunicorn",
+        "uvicorn": "uvicorn",
+        "joblib": "joblib",  # with Optuna and scikit-learn
+        "distributed": "distributed",
+        "pynvml": "pynvml",
+        "pyinstaller": "PyInstaller",
+        "web": "fastapi",  # with uvicorn, Flask, the other frameworks and a notebook's kernel
+        "gevent": "gevent",  # and eventlet
+        "neighbours": "ddtrace",  # with Sentry, OpenTelemetry, uWSGI and an old pytest
+    },
+    "core": {"cuda_core": "cuda.core", "jax": "jax"},
 }
+LIBRARIES = {marker: module for stack in STACKS.values() for marker, module in stack.items()}
+LIBRARIES["loops"] = "trio"  # with uvloop and anyio, which every Python's stack has
 # PoCL takes a minute to compile each of these. They run on the CPU and on a real GPU too, and other
 # tests run scans and recurrent layers on PoCL.
 ONLY_WHEN_LONG = tuple(
@@ -73,6 +78,8 @@ def pytest_configure(config):
     config.stash[STDERR] = os.dup(2)
     for name in ["any_gpu", "any_gpus", "real_gpu", "real_gpus", "opencl", "once", *LIBRARIES]:
         config.addinivalue_line("markers", f"{name}: see tests/conftest.py")
+    for stack in [*STACKS, "any"]:
+        config.addinivalue_line("markers", f"{stack}_stack: added by tests/conftest.py")
     # Parallel workers would queue for the lock on a shared compile folder.
     cache = Path(os.environ.get("THREADCTX_TEST_CACHE", config.rootpath / ".envs" / "cache"))
     folder = cache / os.environ.get("PYTEST_XDIST_WORKER", "gw0")
@@ -104,6 +111,8 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.name.endswith(ONLY_WHEN_LONG)]
     for item in items:
         markers = {marker.name for marker in item.iter_markers()}
+        stacks = [stack for stack, names in STACKS.items() if markers.intersection(names)]
+        item.add_marker(f"{(stacks or ['core' if 'once' in markers else 'any'])[0]}_stack")
         for marker in markers.intersection(missing):
             item.add_marker(pytest.mark.skip(f"{LIBRARIES[marker]} is not installed"))
         if "real_gpus" in markers:

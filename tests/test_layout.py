@@ -13,17 +13,14 @@ import threadctx
 import threadctx.integrations.keras
 import threadctx.integrations.theano
 import threadctx.testing
+from threadctx._scope import hooks
 from threadctx.testing import simulated_env
 
+ROW = re.compile(r"^\| (\[?`\w+(?:/|\.py)`[^|]*)\|", re.M)
+# The rows of the table in the docs, from the lowest up.
 LAYERS = [
-    {"_core", "_locks", "_pickling"},
-    {"_patching", "driver"},
-    {"_scopes"},
-    {"_inherit", "adapters"},
-    {"_workers", "_claims", "_watch"},
-    {"_serving"},
-    {"_libraries", "_doctor"},
-    {"_cli", "integrations", "testing", "_wiring", "_old_names", "__main__"},
+    re.findall(r"`(\w+)(?:/|\.py)`", row)
+    for row in ROW.findall((ROOT / "docs" / "architecture.md").read_text())
 ]
 IMPORT = re.compile(
     r"^ *(?:from (threadctx\S*) c?import (\([^)]*\)|.*)|import (threadctx\S*))", re.M
@@ -48,17 +45,44 @@ def imports(types_too):
     return graph
 
 
-def test_imports_point_down():
-    folder = {name: (name + ".").split(".")[1] for name in imports(types_too=True)}
+def test_the_docs_list_every_folder_once():
+    found = {(name + ".").split(".")[1] for name in imports(types_too=True)} - {""}
+    assert sorted(name for row in LAYERS for name in row) == sorted(found)
+
+
+def test_imports_follow_the_order_in_the_docs():
     level = {name: number for number, names in enumerate(LAYERS) for name in names}
     level[""] = len(LAYERS) - 1  # the package itself
     wrong = [
         (module, imported)
         for module, others in imports(types_too=True).items()
         for imported in others
-        if level[folder[imported]] > level[folder[module]]
+        if level[(imported + ".").split(".")[1]] > level[(module + ".").split(".")[1]]
     ]
     assert wrong == []
+
+
+def test_no_folders_import_each_other():
+    def folder(module):
+        is_package = (ROOT / module.replace(".", "/")).is_dir()
+        return module if is_package or module.count(".") == 1 else module.rpartition(".")[0]
+
+    graph = {}
+    for module, others in imports(types_too=False).items():
+        graph.setdefault(folder(module), set()).update(set(map(folder, others)) - {folder(module)})
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_only_the_driver_layer_calls_cuda():
+    paths = [path for path in (ROOT / "threadctx").rglob("*.p[xy]*") if path.suffix != ".pyc"]
+    calls = re.compile(r"api\.cu[A-Z]|\bcu(Ctx|Init|Stream|Graph|Mem|Device)\w*\(")
+    assert {path.parent.name for path in paths if calls.search(path.read_text())} == {"_driver"}
+
+
+def test_each_hook_has_its_provider():
+    provided = [name for names in hooks.PROVIDERS.values() for name in names]
+    assert sorted(provided) == sorted(hooks.__annotations__)
+    assert all(getattr(hooks, name) for name in provided)
 
 
 def test_the_public_faces_are_thin_and_nothing_scans_the_heap():
@@ -75,7 +99,7 @@ def test_the_public_faces_are_thin_and_nothing_scans_the_heap():
 
 def test_there_is_no_import_circle():
     graph = imports(types_too=False)
-    assert "threadctx._core.cuda_api" in graph["threadctx._core.entries"]
+    assert "threadctx._driver.cuda_api" in graph["threadctx._scope.entries"]
     graphlib.TopologicalSorter(graph).prepare()
 
 
@@ -92,7 +116,7 @@ def test_a_program_without_theano_loads_no_code_for_it():
             print(*(name for name in sys.modules if name.startswith("threadctx.")))
     """
     loaded = program(source, env=simulated_env(1)).stdout
-    assert "threadctx._core.scope" in loaded
+    assert "threadctx._scope.scope" in loaded
     assert re.findall("theano|gpuarray|pygpu|keras|_serving|torch|jax|pycuda|cupy", loaded) == []
 
 

@@ -1,8 +1,7 @@
 """The right CUDA context in every thread, task and child process."""
 
-from threadctx import _old_names, _wiring  # noqa: F401
-from threadctx._core import upcalls as _upcalls
-from threadctx._core.errors import (
+from threadctx import _old_names  # noqa: F401
+from threadctx._errors import (
     DeviceError,
     DriverError,
     ForkError,
@@ -13,12 +12,10 @@ from threadctx._core.errors import (
     StackRepairedWarning,
     ThreadCtxError,
 )
-from threadctx._core.scope import Binding, gpu_context
-from threadctx._scopes.binding import bind_thread, capture, unbind_thread
+from threadctx._scope.binding import bind_thread, capture, unbind_thread
+from threadctx._scope.scope import Binding, gpu_context
 
 __version__ = "0.3.0"
-
-_upcalls.installed = _wiring.Wiring()
 
 __all__ = [
     "Binding",
@@ -61,41 +58,41 @@ __all__ = [
 TYPE_CHECKING = False  # importing `typing` would take longer than importing this package
 if TYPE_CHECKING:
     from threadctx import adapters, driver
-    from threadctx._claims.borrowing import borrow_gpu
-    from threadctx._claims.claims import claim_gpu
     from threadctx._doctor.survey import report
-    from threadctx._inherit.inheritance import inherit, inherit_in_threads
-    from threadctx._scopes.devices import Device, devices
-    from threadctx._scopes.load_once import load_once
-    from threadctx._scopes.stream_scope import current_stream
+    from threadctx._driver.devices import Device, devices
+    from threadctx._executors.process_pool import GpuProcessPoolExecutor
+    from threadctx._executors.thread_pool import GpuThreadPoolExecutor
+    from threadctx._follow.inheritance import inherit, inherit_in_threads
+    from threadctx._gpus.borrowing import borrow_gpu
+    from threadctx._gpus.children import child_env, cuda_initialized
+    from threadctx._gpus.claims import claim_gpu
+    from threadctx._gpus.health import failing_gpus
+    from threadctx._gpus.initializer import make_initializer
+    from threadctx._loading.load_once import load_once
+    from threadctx._scope.stream_scope import current_stream
     from threadctx._serving.replica_pool import ReplicaPool
     from threadctx._watch.strays import StrayContextError, StrayContextWarning
     from threadctx._watch.watching import watch
-    from threadctx._workers.children import child_env, cuda_initialized
-    from threadctx._workers.health import failing_gpus
-    from threadctx._workers.initializer import make_initializer
-    from threadctx._workers.process_pool import GpuProcessPoolExecutor
-    from threadctx._workers.thread_pool import GpuThreadPoolExecutor
 else:
     # These load on first use, to keep the import quick.
     _LAZY = {
-        "Device": "_scopes.devices",
-        "GpuProcessPoolExecutor": "_workers.process_pool",
-        "GpuThreadPoolExecutor": "_workers.thread_pool",
+        "Device": "_driver.devices",
+        "GpuProcessPoolExecutor": "_executors.process_pool",
+        "GpuThreadPoolExecutor": "_executors.thread_pool",
         "ReplicaPool": "_serving.replica_pool",
         "StrayContextError": "_watch.strays",
         "StrayContextWarning": "_watch.strays",
-        "borrow_gpu": "_claims.borrowing",
-        "child_env": "_workers.children",
-        "claim_gpu": "_claims.claims",
-        "cuda_initialized": "_workers.children",
-        "current_stream": "_scopes.stream_scope",
-        "devices": "_scopes.devices",
-        "failing_gpus": "_workers.health",
-        "inherit": "_inherit.inheritance",
-        "inherit_in_threads": "_inherit.inheritance",
-        "load_once": "_scopes.load_once",
-        "make_initializer": "_workers.initializer",
+        "borrow_gpu": "_gpus.borrowing",
+        "child_env": "_gpus.children",
+        "claim_gpu": "_gpus.claims",
+        "cuda_initialized": "_gpus.children",
+        "current_stream": "_scope.stream_scope",
+        "devices": "_driver.devices",
+        "failing_gpus": "_gpus.health",
+        "inherit": "_follow.inheritance",
+        "inherit_in_threads": "_follow.inheritance",
+        "load_once": "_loading.load_once",
+        "make_initializer": "_gpus.initializer",
         "report": "_doctor.survey",
         "watch": "_watch.watching",
     }

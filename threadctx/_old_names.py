@@ -3,18 +3,15 @@
 import sys
 
 _MODULES = (
-    *("_binding", "_children", "_cuda", "_devices", "_load_once", "_process_pool", "_scope"),
-    *("_streams", "_thread_pool", "_scopes.inheritance"),
+    *("_binding", "_children", "_cuda", "_devices", "_load_once", "_process_pool", "_streams"),
+    *("_thread_pool", "_inherit", "_inherit.inheritance", "_scopes", "_scopes.inheritance"),
+    "_scopes.load_once",
 )
-_DRIVER_CALLS = (
-    *("current_context", "get_device", "pop_context", "primary_context", "push_context"),
-    *("set_device", "synchronize"),
-)
-# What they held that is not a public name of `threadctx`.
+# What they held that is not a public name of `threadctx` or of `threadctx.driver`.
 _MOVED = {
-    **{name: f"threadctx.driver:{name}" for name in _DRIVER_CALLS},
-    "_Initializer": "threadctx._workers.initializer:Initializer",
-    "Inheritance": "threadctx._inherit.inheritance:Inheritance",
+    "_Initializer": "threadctx._gpus.initializer:Initializer",
+    "Inheritance": "threadctx._follow.inheritance:Inheritance",
+    "_receive": "threadctx._loading.load_once:_receive",
 }
 
 
@@ -26,6 +23,8 @@ def __getattr__(name: str) -> object:
     package = sys.modules["threadctx"]
     if name in package.__all__:
         return getattr(package, name)
+    if not name.startswith("_") and name in package.driver.__all__:
+        return getattr(package.driver, name)
     raise AttributeError(name)
 
 

@@ -3,7 +3,7 @@
 They act on the driver alone: no other library is told, and nothing is restored.
 """
 
-from threadctx._core.cuda_api import (
+from threadctx._driver.cuda_api import (
     current_context,
     get_device,
     pop_context,

@@ -44,9 +44,11 @@ static const char *bind_symbols(void *library) {
     BIND_OPTIONAL(field, symbol, parameters)     \
     if (!driver.field) return DRIVER_NAME " is too old: it lacks " symbol;
     TC_REQUIRED_CALLS(BIND_REQUIRED)
-    TC_OPTIONAL_CALLS(BIND_OPTIONAL)
-    TC_GRAPH_CALLS(BIND_OPTIONAL)
-    TC_PRIORITY_CALLS(BIND_OPTIONAL)
+    TC_LATER_CALLS(BIND_OPTIONAL)
+#define AND_EXISTS(field, symbol, parameters) &&driver.field
+    driver.has_graphs = 1 TC_GRAPH_CALLS(AND_EXISTS);
+    driver.has_priorities = 1 TC_PRIORITY_CALLS(AND_EXISTS);
+    driver.has_green_contexts = 1 TC_GREEN_CALLS(AND_EXISTS);
     driver.simulated = dlsym(library, "threadctx_sim_inject") != NULL;
     driver.loaded = 1;
     return NULL;

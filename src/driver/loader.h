@@ -43,7 +43,7 @@
     X(cuCtxGetId, "cuCtxGetId", (CUcontext, unsigned long long *))                         \
     X(cuStreamGetGreenCtx, "cuStreamGetGreenCtx", (CUstream, void **))
 
-/* For replay alone. The last is NULL on drivers older than 11.4, and others may be too. */
+/* Each of the groups below is used only if all of its calls exist. Graphs need CUDA 11.4. */
 #define TC_GRAPH_CALLS(X)                                                                      \
     X(cuStreamDestroy, "cuStreamDestroy_v2", (CUstream))                                       \
     X(cuMemAllocHost, "cuMemAllocHost_v2", (void **, size_t))                                  \
@@ -52,33 +52,40 @@
     X(cuMemcpyDtoHAsync, "cuMemcpyDtoHAsync_v2", (void *, CUdeviceptr, size_t, CUstream))      \
     X(cuStreamBeginCapture, "cuStreamBeginCapture_v2", (CUstream, int))                        \
     X(cuStreamEndCapture, "cuStreamEndCapture", (CUstream, CUgraph *))                         \
+    X(cuGraphGetNodes, "cuGraphGetNodes", (CUgraph, CUgraphNode *, size_t *))                  \
     X(cuGraphDestroy, "cuGraphDestroy", (CUgraph))                                             \
     X(cuGraphLaunch, "cuGraphLaunch", (CUgraph, CUstream))                                     \
     X(cuGraphExecDestroy, "cuGraphExecDestroy", (CUgraph))                                     \
     X(cuGraphInstantiate, "cuGraphInstantiateWithFlags", (CUgraph *, CUgraph, unsigned long long))
 
-/* For the priorities of a graph's kernels. The last is NULL on drivers older than 12.0. */
-#define TC_PRIORITY_CALLS(X)                                                                     \
-    X(cuCtxGetStreamPriorityRange, "cuCtxGetStreamPriorityRange", (int *, int *))                \
-    X(cuGraphGetNodes, "cuGraphGetNodes", (CUgraph, CUgraphNode *, size_t *))                    \
-    X(cuGraphNodeGetType, "cuGraphNodeGetType", (CUgraphNode, int *))                            \
-    X(cuGraphKernelNodeSetAttribute, "cuGraphKernelNodeSetAttribute",                            \
-      (CUgraphNode, int, const CUlaunchAttributeValue *))                                        \
-    X(cuGraphKernelNodeGetParams, "cuGraphKernelNodeGetParams_v2",                               \
-      (CUgraphNode, CUkernelNodeParams *))
+/* The priorities of a graph's kernels need CUDA 12.0. */
+#define TC_PRIORITY_CALLS(X)                                                      \
+    X(cuCtxGetStreamPriorityRange, "cuCtxGetStreamPriorityRange", (int *, int *)) \
+    X(cuGraphNodeGetType, "cuGraphNodeGetType", (CUgraphNode, int *))             \
+    X(cuGraphKernelNodeSetAttribute, "cuGraphKernelNodeSetAttribute",             \
+      (CUgraphNode, int, const CUlaunchAttributeValue *))                         \
+    X(cuGraphKernelNodeGetParams, "cuGraphKernelNodeGetParams_v2", (CUgraphNode, CUkernelNodeParams *))
+
+/* Streams of green contexts need CUDA 12.5. */
+#define TC_GREEN_CALLS(X)                                                                  \
+    X(cuDeviceGetDevResource, "cuDeviceGetDevResource", (CUdevice, void *, int))           \
+    X(cuDevResourceGenerateDesc, "cuDevResourceGenerateDesc", (void **, void *, unsigned)) \
+    X(cuGreenCtxCreate, "cuGreenCtxCreate", (void **, void *, CUdevice, unsigned))         \
+    X(cuCtxFromGreenCtx, "cuCtxFromGreenCtx", (CUcontext *, void *))                       \
+    X(cuGreenCtxStreamCreate, "cuGreenCtxStreamCreate", (CUstream *, void *, unsigned, int))
+
+#define TC_LATER_CALLS(X) TC_OPTIONAL_CALLS(X) TC_GRAPH_CALLS(X) TC_PRIORITY_CALLS(X) TC_GREEN_CALLS(X)
 
 typedef struct {
 #define TC_FIELD(field, symbol, parameters) CUresult(*field) parameters;
     TC_REQUIRED_CALLS(TC_FIELD)
-    TC_OPTIONAL_CALLS(TC_FIELD)
-    TC_GRAPH_CALLS(TC_FIELD)
-    TC_PRIORITY_CALLS(TC_FIELD)
+    TC_LATER_CALLS(TC_FIELD)
 #undef TC_FIELD
     _Atomic int loaded;
     _Atomic int ready;       /* our cuInit succeeded in this very process */
     _Atomic int forked_late; /* known to be a child of a process that had initialised CUDA */
     unsigned generation;     /* counts forks */
-    int simulated;
+    int simulated, has_graphs, has_priorities, has_green_contexts;
 } Driver;
 
 Driver *tc_driver(void);
@@ -98,5 +105,8 @@ int tc_forked_late(void);
 
 /* Whether reading at this address would not fault. */
 int tc_is_mapped(uintptr_t address);
+
+/* Returns the flags to instantiate the graph with. */
+unsigned long long tc_put_small_kernels_first(const Driver *driver, CUgraph graph, size_t nodes);
 
 #endif

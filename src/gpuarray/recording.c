@@ -100,7 +100,6 @@ int record_read(void *to, Buffer *from, size_t at, size_t size) {
 
 /* Some kernels are made for one use, and are then held only by a cache that may unload them. */
 void record_kernel(Kernel *kernel) {
-    current->launches++;
     for (size_t i = 0; i < current->kernels.count; i++)
         if (current->kernels.items[i] == kernel) return;
     if (!fail(append(&current->kernels, kernel))) retain(real_buffer.kernel_retain, kernel);
@@ -113,34 +112,14 @@ CUresult tc_recording_prepare(Recording *recording, GaContext *context, size_t i
     return pin(recording, input_size, &recording->inputs);
 }
 
-CUresult tc_recording_begin(Recording *recording) {
-    GaContext *context = recording->context;
-    BIND(context);
-    if (current) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED; /* a finalizer has called a pool */
-    /* The other modes forbid allocating, to this thread or to all. */
-    CUresult result = driver->cuStreamBeginCapture(context->stream, CU_STREAM_CAPTURE_MODE_RELAXED);
-    if (!result) current = recording;
-    return result;
-}
-
-CUresult tc_recording_end(Recording *recording) {
-    GaContext *context = recording->context;
-    BIND(context);
-    CUgraph captured = NULL;
-    current = NULL;
-    CUresult result = driver->cuStreamEndCapture(context->stream, &captured);
-    if (recording->failure) result = recording->failure;
-    if (!result) {
-        unsigned long long flags = put_small_kernels_first(captured);
-        result = driver->cuGraphInstantiate(&recording->graph, captured, flags);
-    }
-    if (captured) driver->cuGraphDestroy(captured);
-    return result;
+Recording *tc_recording_swap(Recording *recording) {
+    Recording *previous = current;
+    current = recording;
+    return previous;
 }
 
 void tc_recording_free(Recording *recording) {
     BIND(recording->context);
-    if (recording->graph) driver->cuGraphExecDestroy(recording->graph);
     for (size_t i = 0; i < recording->buffers.count; i++)
         real_buffer.release(recording->buffers.items[i]);
     for (size_t i = 0; i < recording->kernels.count; i++)

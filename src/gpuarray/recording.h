@@ -1,4 +1,4 @@
-/* Records what one call does in a single-stream libgpuarray context, as a CUDA graph.
+/* Follows one call in a single-stream libgpuarray context, while its stream is captured.
  *
  * A graph holds addresses. So the recording keeps every buffer and kernel that the call used, and
  * gives each copy from or to the host a place in pinned memory.
@@ -22,10 +22,9 @@ typedef struct {
 
 typedef struct {
     GaContext *context;
-    CUgraph graph;
     char *inputs; /* pinned; what the call uploads from here is uploaded afresh by each launch */
     size_t input_size;
-    size_t size, launches; /* the bytes of its buffers and slabs, and how often it runs a kernel */
+    size_t size; /* the bytes of its buffers and slabs */
     List buffers, kernels, slabs, downloads;
     char *room; /* what is left of the last slab */
     size_t room_size;
@@ -34,9 +33,10 @@ typedef struct {
 
 /* `recording` starts as zeros, and must be freed even if this fails. */
 CUresult tc_recording_prepare(Recording *recording, GaContext *context, size_t input_size);
-CUresult tc_recording_begin(Recording *recording);
-CUresult tc_recording_end(Recording *recording);
 void tc_recording_free(Recording *recording);
+
+/* Makes this thread's operations go to `recording`, or with NULL to none. Returns the last. */
+Recording *tc_recording_swap(Recording *recording);
 
 /* Where kernels report a bad index. It is host memory. */
 int *tc_gpuarray_index_flag(GaContext *context);

@@ -23,9 +23,6 @@ int record_write(Buffer *to, size_t at, void *from, size_t size);
 int record_read(void *to, Buffer *from, size_t at, size_t size);
 void record_kernel(Kernel *kernel);
 
-/* Returns the flags to instantiate the graph with. Before CUDA 12 it changes nothing. */
-unsigned long long put_small_kernels_first(CUgraph graph);
-
 #define is_held(context) ((context)->depth - HELD_DEPTH / 2 <= HELD_DEPTH)
 
 /* Returns whether it pushed. If it cannot, the library's own call reports the driver's error. */

@@ -4,9 +4,9 @@
 
 #include "simulator.h"
 
-static struct CUctx_st primaries[MOST_GPUS];
+static struct CUctx_st primaries[MAX_GPUS];
 static unsigned long long last_serial;
-static int contexts_created[MOST_GPUS];
+static int contexts_created[MAX_GPUS];
 
 static __thread struct { CUcontext *entries; size_t depth, room; } stack;
 static pthread_key_t stack_key;
@@ -63,7 +63,7 @@ static void stop(CUcontext context) {
 
 /* How many contexts this GPU has ever had. */
 EXPORT int threadctx_sim_contexts_created(CUdevice device) {
-    return device >= 0 && device < MOST_GPUS ? contexts_created[device] : 0;
+    return device >= 0 && device < MAX_GPUS ? contexts_created[device] : 0;
 }
 
 EXPORT CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {

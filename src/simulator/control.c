@@ -7,7 +7,7 @@
 
 #include "simulator.h"
 
-#define MOST_FAULTS 16
+#define MAX_FAULTS 16
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 void lock(void) { pthread_mutex_lock(&mutex); }
@@ -17,7 +17,7 @@ __attribute__((constructor)) static void keep_lock_across_fork(void) {
     pthread_atfork(lock, unlock, unlock);
 }
 
-static struct { char call[64]; CUresult code; int skip, times; } faults[MOST_FAULTS];
+static struct { char call[64]; CUresult code; int skip, times; } faults[MAX_FAULTS];
 static _Atomic int fault_count;
 
 /* cuMemAlloc also means cuMemAlloc_v2. */
@@ -30,7 +30,7 @@ CUresult injected(const char *call) {
     CUresult code = CUDA_SUCCESS;
     if (!fault_count) return code;
     lock();
-    for (int i = 0; i < MOST_FAULTS && !code; i++) {
+    for (int i = 0; i < MAX_FAULTS && !code; i++) {
         if (!faults[i].times || !names_call(faults[i].call, call)) continue;
         if (faults[i].skip) {
             faults[i].skip--;
@@ -47,8 +47,8 @@ CUresult injected(const char *call) {
 EXPORT int threadctx_sim_inject(const char *call, CUresult code, int skip, int times) {
     int ticket = 0;
     lock();
-    while (ticket < MOST_FAULTS && faults[ticket].call[0]) ticket++;
-    if (ticket < MOST_FAULTS) {
+    while (ticket < MAX_FAULTS && faults[ticket].call[0]) ticket++;
+    if (ticket < MAX_FAULTS) {
         snprintf(faults[ticket].call, sizeof faults[ticket].call, "%s", call);
         faults[ticket].code = code;
         faults[ticket].skip = skip;
@@ -56,7 +56,7 @@ EXPORT int threadctx_sim_inject(const char *call, CUresult code, int skip, int t
         fault_count++;
     }
     unlock();
-    return ticket < MOST_FAULTS ? ticket : -1;
+    return ticket < MAX_FAULTS ? ticket : -1;
 }
 
 /* Returns how many of the failures were still to come. */

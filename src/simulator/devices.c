@@ -13,7 +13,7 @@
 
 static _Atomic enum { CLEAN, READY, FAILED } state;
 static CUresult failure_code;
-static int visible[MOST_GPUS], visible_count; /* physical numbers, in CUDA's order */
+static int visible[MAX_GPUS], visible_count; /* physical numbers, in CUDA's order */
 
 int is_initialized(void) { return state == READY; }
 int device_count(void) { return visible_count; }
@@ -76,7 +76,7 @@ static CUresult choose_devices(void) {
     if (order && strcmp(order, "PCI_BUS_ID") && strcmp(order, "FASTEST_FIRST"))
         return CUDA_ERROR_INVALID_DEVICE;
     int installed = count ? atoi(count) : 1;
-    if (installed > MOST_GPUS) installed = MOST_GPUS;
+    if (installed > MAX_GPUS) installed = MAX_GPUS;
     if (!entry)
         for (; visible_count < installed; visible_count++) visible[visible_count] = visible_count;
     int by_uuid = entry && !strncmp(entry, "GPU-", 4);

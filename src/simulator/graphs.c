@@ -94,6 +94,12 @@ EXPORT CUresult cuStreamEndCapture(CUstream stream, CUgraph *result) {
     return failure;
 }
 
+EXPORT CUresult cuGraphGetNodes(CUgraph graph, CUgraphNode *nodes, size_t *count) {
+    *count = 0;
+    for (Node *node = graph->first; node; node = node->next) ++*count;
+    return nodes ? CUDA_ERROR_NOT_SUPPORTED : CUDA_SUCCESS;
+}
+
 EXPORT CUresult cuGraphInstantiateWithFlags(CUgraph *result, CUgraph graph,
                                             unsigned long long flags) {
     NEEDS_CONTEXT(context);

@@ -10,7 +10,7 @@ typedef struct { CUdeviceptr start; size_t size; CUcontext context; int on_host;
 
 static Block *blocks; /* sorted by address */
 static size_t block_count, block_room;
-static size_t used[MOST_GPUS];
+static size_t used[MAX_GPUS];
 
 static size_t blocks_up_to(CUdeviceptr address) {
     size_t low = 0, high = block_count;

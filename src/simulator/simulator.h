@@ -1,12 +1,12 @@
 /* A stand-in for the CUDA driver: real bookkeeping and host memory, but no kernels.
- * tests/testing/test_driver_behaviour.py holds it to the real driver's behaviour. */
+ * tests/testing/simulator/test_driver_behaviour.py holds it to the real driver's behaviour. */
 #ifndef THREADCTX_SIMULATOR_H
 #define THREADCTX_SIMULATOR_H
 
 #include "../driver/cupti_types.h"
 
 #define EXPORT __attribute__((visibility("default")))
-#define MOST_GPUS 8
+#define MAX_GPUS 8
 #define GPU_MEMORY ((size_t)16 << 30)
 #define CONTEXT_MAGIC 0x74637478u
 

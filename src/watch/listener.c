@@ -10,7 +10,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#define LONGEST_WAIT_SECONDS 2
+#define MAX_WAIT_SECONDS 2
 
 /* Whoever holds this waits for neither the GIL nor the driver. */
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -55,7 +55,7 @@ static void *run_courier(void *previous) {
 void tc_wait_for_delivery(void) {
     struct timespec deadline;
     clock_gettime(CLOCK_REALTIME, &deadline);
-    deadline.tv_sec += LONGEST_WAIT_SECONDS;
+    deadline.tv_sec += MAX_WAIT_SECONDS;
     pthread_mutex_lock(&mutex);
     while (courier_is_out && !pthread_cond_timedwait(&courier_ended, &mutex, &deadline)) {}
     pthread_mutex_unlock(&mutex);
@@ -100,7 +100,7 @@ static void note(Happening what, int device) {
     event->process = getpid();
     event->thread = (int)syscall(SYS_gettid);
     prctl(PR_GET_NAME, event->thread_name);
-    event->native_depth = backtrace(event->native_stack, MOST_NATIVE_FRAMES);
+    event->native_depth = backtrace(event->native_stack, MAX_NATIVE_FRAMES);
 
     /* Held while the frames are read, since an exiting Python frees those of daemon threads. */
     pthread_mutex_lock(&mutex);

@@ -5,7 +5,7 @@
 #include "cupti_types.h"
 #include "python_stack.h"
 
-enum { MOST_NATIVE_FRAMES = 96, NO_DEVICE = -1 };
+enum { MAX_NATIVE_FRAMES = 96, NO_DEVICE = -1 };
 typedef enum { CONTEXT_MADE, CUDA_STARTED, START_REFUSED } Happening;
 
 typedef struct Event {
@@ -16,7 +16,7 @@ typedef struct Event {
     int process, thread;
     char thread_name[16]; /* the kernel's */
     CopiedFrame *python_stack;
-    void *native_stack[MOST_NATIVE_FRAMES];
+    void *native_stack[MAX_NATIVE_FRAMES];
     int native_depth;
 } Event;
 

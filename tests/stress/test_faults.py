@@ -11,9 +11,10 @@ from support import ROOT, cuda, in_fork, program
 
 import threadctx
 from threadctx import driver, gpu_context
-from threadctx._core import cuda_api, entries
-from threadctx._core.contexts import for_context
-from threadctx._workers import streams
+from threadctx._driver import cuda_api
+from threadctx._executors import private_streams
+from threadctx._scope import entries
+from threadctx._scope.contexts import for_context
 from threadctx.integrations import wsgi
 from threadctx.testing import inject_error
 
@@ -33,7 +34,9 @@ def use_everything(private):
         threadctx.capture()(driver.synchronize)()
         for_context(private)
         driver.get_device()
-        streams.run(lambda: (streams.order_submission(), driver.set_device(0)), (), {})
+        private_streams.run_on_stream(
+            lambda: (private_streams.order_submission(), driver.set_device(0)), (), {}
+        )
 
 
 @pytest.mark.simulated_gpus(2)

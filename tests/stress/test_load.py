@@ -9,7 +9,7 @@ import pytest
 from support import cuda
 
 from threadctx import bind_thread, capture, driver, gpu_context
-from threadctx._core import entries
+from threadctx._scope import entries
 
 SPARE_BLOCKS = 2500  # a quarter of the smallest load
 SPARE_BYTES = 8 << 20

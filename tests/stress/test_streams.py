@@ -4,7 +4,7 @@ import contextlib
 import queue
 import random
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -29,7 +29,7 @@ def overwriting_afterwards(pool):
         yield
     finally:
         gate.set()
-    later.result()
+        later.result(120)
 
 
 class Program:
@@ -46,7 +46,7 @@ class Program:
         }
         for pool in self.pools.values():
             closing.enter_context(pool).submit(arrays.warm_up).result()
-        self.closing = closing
+        self.closing, self.background = closing, []
 
     def way_in(self, way, step, box):
         """The pool, and a function that gives its task the array, plus one."""
@@ -75,7 +75,7 @@ class Program:
             weights()
         is_swapped = threading.Event()
         load = weights if way == "load_once" else weights.reload
-        self.pools["loading"].submit(lambda: (load(), is_swapped.set()))
+        self.background.append(self.pools["loading"].submit(lambda: (load(), is_swapped.set())))
         ready = is_loading if way == "load_once" else is_swapped
         return pool, lambda: ready.wait(60) and weights()
 
@@ -101,7 +101,7 @@ class Program:
             is_read.set()
             return result
 
-        self.pools["private pool"].submit(peer)
+        self.background.append(self.pools["private pool"].submit(peer))
         return exchange
 
     def through_pool(self, pool, step, array):
@@ -123,25 +123,48 @@ class Program:
             "global": partial(named.__setitem__, "array"),
         }.get(way_out, lambda array: array)
 
+        errors, called_back = [], Future()
+
         def task():
             try:
                 return send(with_help(take()))
+            except BaseException as error:
+                errors.append(error)
+                raise
             finally:
                 is_queued.set()
 
+        def call_back(done):
+            try:
+                called_back.set_result(outbox.put(done.result()))
+            except BaseException as error:
+                called_back.set_exception(error)
+
         futures = [pool.submit(task)]
         if way_out == "callback":
-            futures.pop().add_done_callback(lambda done: outbox.put(done.result()))
+            futures.pop().add_done_callback(call_back)
+            self.background.append(called_back)
         receive = {
             "result": lambda: futures.pop().result(),
             "closure": lambda: futures.pop().result()(),
             "global": lambda: named.pop("array"),
         }.get(way_out, partial(outbox.get, timeout=60))
         with overwriting_afterwards(pool):
-            assert is_queued.wait(60)
-            if way_in == "list":
-                overwrite_freed_memory()
-            box.append(last(receive()))
+            try:
+                assert (is_queued.wait(60), errors) == (True, [])
+                if way_in == "list":
+                    overwrite_freed_memory()
+                box.append(last(receive()))
+            except BaseException:
+                self.check(future for future in self.background if future.done())
+                raise
+        self.check([*futures, *self.background])
+        self.background.clear()
+
+    def check(self, futures):
+        """An error in one would otherwise show only as a long wait for its array."""
+        for future in futures:
+            future.result(120)
 
 
 def answers(hops, private):

@@ -4,7 +4,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from threadctx._workers import health
+from threadctx._gpus import health
 from threadctx.testing import inject_error
 
 CALLS = [  # a worker makes the first four only as it starts
@@ -30,7 +30,7 @@ def _file(gpu):
 
 
 def break_gpus(*gpus):
-    health.FIRST_DELAY, health.LONGEST_DELAY = 0.2, 0.8
+    health.FIRST_DELAY, health.MAX_DELAY = 0.2, 0.8
     for gpu in gpus:
         _file(gpu).touch()
 

@@ -13,7 +13,7 @@ enum { NVML_SUCCESS, NVML_ERROR_UNINITIALIZED, NVML_ERROR_NOT_FOUND = 6, NVML_ER
 typedef struct { unsigned long long total, free, used; } Memory;
 
 static _Atomic int users;
-static char handles[MOST_GPUS];
+static char handles[MAX_GPUS];
 
 EXPORT int nvmlInitWithFlags(unsigned flags) {
     users++;
@@ -31,7 +31,7 @@ EXPORT int nvmlDeviceGetHandleByUUID(const char *uuid, char **handle) {
     const char *count = getenv("THREADCTX_SIMULATED_GPUS");
     int physical;
     if (!users) return NVML_ERROR_UNINITIALIZED;
-    if (sscanf(uuid, "GPU-51%1d", &physical) != 1 || physical >= MOST_GPUS ||
+    if (sscanf(uuid, "GPU-51%1d", &physical) != 1 || physical >= MAX_GPUS ||
         physical >= (count ? atoi(count) : 1))
         return NVML_ERROR_NOT_FOUND;
     *handle = &handles[physical];

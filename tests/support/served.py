@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -95,7 +96,7 @@ def _case(name, make, *marks):
 
 
 back_ends = pytest.mark.parametrize(
-    "back_end",
+    "backend",
     [
         _case("callables", Callables, "any_gpu"),
         _case("torch", Torch, "torch"),
@@ -111,12 +112,13 @@ back_ends = pytest.mark.parametrize(
 @contextlib.contextmanager
 def held(pool):
     """Keeps every replica busy, so that calls have to wait."""
-    dispatcher, busy, go = pool._dispatcher, [], threading.Event()
+    scheduler, busy, go = pool._scheduler, [], threading.Event()
 
     def hold(slot):
-        dispatcher.with_slot(slot, lambda replica: (busy.append(slot), go.wait()))
+        call = SimpleNamespace(key=None, rows=1, uses_replica=True)
+        scheduler.call_on(slot, call, lambda *_: (busy.append(slot), go.wait()))
 
-    threads = [threading.Thread(target=hold, args=[slot]) for slot in dispatcher.slots]
+    threads = [threading.Thread(target=hold, args=[slot]) for slot in scheduler.slots]
     for thread in threads:
         thread.start()
     try:

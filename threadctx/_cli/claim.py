@@ -12,7 +12,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from threadctx._core.errors import ThreadCtxError
+from threadctx._errors import ThreadCtxError
 
 # Exit statuses, as in `timeout` and `env`, which a command is unlikely to use itself.
 _TIMED_OUT, _FAILED, _NOT_RUNNABLE, _NOT_FOUND = 124, 125, 126, 127
@@ -20,8 +20,7 @@ _PIDFD_OPEN = 434  # on every architecture
 
 
 def run_on_a_gpu(command: list[str], options: argparse.Namespace) -> NoReturn:
-    from threadctx._claims import claiming, waiting
-    from threadctx._workers import children, probing
+    from threadctx._gpus import children, claiming, probing, waiting
 
     parser: argparse.ArgumentParser = options.parser
     try:

@@ -11,7 +11,7 @@ import threadctx
 from threadctx import _libraries
 from threadctx._cli.claim import become, run_on_a_gpu
 from threadctx._cli.run import run_as_main, start_theano_on, watch_program
-from threadctx.testing._simulator import MOST_GPUS, simulated_env
+from threadctx.testing._simulator import MAX_GPUS, simulated_env
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -54,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     run.set_defaults(handler=_run, parser=run)
 
     simulate = commands.add_parser("simulate", help="run a command on simulated GPUs")
-    simulate.add_argument("--gpus", type=int, default=1, help=f"0 to {MOST_GPUS} (default 1)")
+    simulate.add_argument("--gpus", type=int, default=1, help=f"0 to {MAX_GPUS} (default 1)")
     simulate.add_argument("command", nargs=argparse.REMAINDER, help="-- COMMAND [ARGUMENTS]")
     simulate.set_defaults(handler=_simulate, parser=simulate)
     return parser

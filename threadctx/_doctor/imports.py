@@ -12,10 +12,10 @@ import threading
 import traceback
 from typing import Any
 
-from threadctx._core import cuda_api
-from threadctx._core.errors import ThreadCtxError
-from threadctx._scopes.devices import devices
-from threadctx._scopes.listing import PACKAGE_PARENT
+from threadctx._driver import cuda_api
+from threadctx._driver.devices import devices
+from threadctx._driver.listing import PACKAGE_PARENT
+from threadctx._errors import ThreadCtxError
 
 _CHILD = (
     "import sys; here = sys.path[:]; sys.path.insert(0, sys.argv.pop()); "

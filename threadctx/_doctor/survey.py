@@ -7,13 +7,13 @@ import threading
 from dataclasses import asdict
 from typing import Any
 
-from threadctx._claims import holders, ledger
-from threadctx._core import cuda_api, entries, errors
+from threadctx import _errors as errors
 from threadctx._doctor import visibility
+from threadctx._driver import cuda_api
+from threadctx._driver.devices import Device, devices
+from threadctx._gpus import child_flags, children, health, holders, ledger
 from threadctx._patching.listing import listing
-from threadctx._scopes import installed_adapters, registry
-from threadctx._scopes.devices import Device, devices
-from threadctx._workers import child_flags, children, health
+from threadctx._scope import entries, installed_adapters, registry
 
 _LABELS = {"pycuda.driver": "pycuda", "numba.cuda": "numba"}
 

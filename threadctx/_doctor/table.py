@@ -6,7 +6,7 @@ import importlib.util
 import textwrap
 from typing import Any
 
-from threadctx._claims import holders
+from threadctx._gpus import holders
 
 
 def describe(report: dict[str, Any]) -> str:

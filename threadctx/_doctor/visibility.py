@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from threadctx._scopes.devices import Device
+from threadctx._driver.devices import Device
 
 _FORM = "List each GPU once, by numbers or by UUIDs, with commas and no quotes, or unset it."
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from functools import partial
 from importlib import import_module
 
-from threadctx._patching.import_hook import is_imported, when_imported
+from threadctx._patching.import_hook import when_imported
+from threadctx._scope import hooks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,45 +28,14 @@ _ADAPTERS = {
     "cupy": "cupy:CupyAdapter",
     "numba.cuda": "numba:NumbaAdapter",
 }
-# For each feature: a library's module, and the function that makes the feature reach it.
-_FEATURES = {
-    "scopes": {
-        "asyncio": "event_loops:follow",
-        "trio": "event_loops:follow",
-        "pycuda": "pycuda.adapter:answer_autoinit",
-    },
-    "compiled loops": {"uvloop": "event_loops:follow_uvloop"},
-    "threads": {"anyio": "anyio:reach_threads"},
-    "greenlets": {"gevent": "gevent:reach_greenlets", "eventlet": "eventlet:reach_greenlets"},
-    "watch": {
-        "torch": "torch.adapter:notice_profiler",
-        "jax": "jax.adapter:notice_profiler",
-        "tensorflow": "tensorflow.adapter:notice_profiler",
-    },
-}
+_WITH_PROFILERS = ("torch", "jax", "tensorflow")
 # A library's module, and the doctor's check of it, which may take long or start a process.
 _CHECKS = {"theano": "theano.checkup:problems", "tensorflow": "tensorflow.checkup:problems"}
-# For each question that only some libraries care about: a library's module, and its answer.
-_QUESTIONS = {
-    "claimed": {"theano": "theano.adapter:start_claimed_gpu"},
-    "making workers": {"pycuda.driver": "pycuda.adapter:note_callers_wrapper"},
-    "repairing": {"pycuda.driver": "pycuda.adapter:before_repair"},
-    "stream affinity": {"torch": "torch.adapter:blas_handle"},
-}
 
 
 def _call(path: str, *args: object) -> Any:
     home, _, name = path.partition(":")
     return getattr(import_module(f"{__name__}.{home}"), name)(*args)
-
-
-def built_in_adapters() -> dict[str, Callable[[Any], Any]]:
-    return {module: partial(_call, path) for module, path in _ADAPTERS.items()}
-
-
-def ask(question: str, *args: object) -> list[Any]:
-    modules = ((sys.modules.get(name), path) for name, path in _QUESTIONS[question].items())
-    return [_call(path, module, *args) for module, path in modules if is_imported(module)]
 
 
 def problems_of_installed() -> list[tuple[str, str]]:
@@ -76,12 +45,26 @@ def problems_of_installed() -> list[tuple[str, str]]:
     return [each for name, path in _CHECKS.items() if find_spec(name) for each in _call(path)]
 
 
-def start_feature(feature: str, *args: object, on_misfit: Any = None) -> None:
-    """`on_misfit(module_name)` is called if the function is a patch that does not fit."""
+def notice_profilers(give_way: Callable[[str], object]) -> None:
+    """Has `give_way(library)` called before a profiler starts, or now if that cannot be seen."""
 
-    def start(name: str, path: str, module: Any) -> None:
-        if _call(path, module, *args) is False and on_misfit:
-            on_misfit(name)
+    def notice(name: str, library: Any) -> None:
+        def start(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+            give_way(name)
+            return original(*args, **kwargs)
 
-    for name, path in _FEATURES[feature].items():
-        when_imported(name, partial(start, name, path))
+        if not _call(f"{name}.adapter:notice_profiler", library, start):
+            give_way(name)
+
+    for name in _WITH_PROFILERS:
+        when_imported(name, partial(notice, name))
+    for name in ("triton.profiler", "cupti"):  # a program imports these only to profile
+        when_imported(name, lambda module: give_way(module.__name__))
+
+
+def _watch_imports() -> None:
+    when_imported("pycuda", lambda _: _call("pycuda.adapter:answer_autoinit"))
+
+
+hooks.built_in_adapters = {module: partial(_call, path) for module, path in _ADAPTERS.items()}
+hooks.watch_library_imports = _watch_imports

@@ -7,8 +7,8 @@ import threading
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from threadctx._core import cuda_api
-from threadctx._scopes.adapter import NOT_STARTED, Adapter, device_name
+from threadctx._driver import cuda_api
+from threadctx._scope.adapter import NOT_STARTED, Adapter, device_name
 
 _started = threading.local()  # has an attribute for each GPU that this thread has set current
 

@@ -11,11 +11,11 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from threadctx._core import cuda_api
-from threadctx._core.errors import ThreadCtxError
-from threadctx._core.hooks import Flags
+from threadctx._driver import cuda_api
+from threadctx._errors import ThreadCtxError
 from threadctx._patching.patches import patch, supports
-from threadctx._scopes.adapter import NOT_STARTED, Adapter, device_name
+from threadctx._scope.adapter import NOT_STARTED, Adapter, device_name
+from threadctx._scope.library_hooks import Flags
 
 supports("cupy", (12,), None, "Install CuPy 13 or later.")
 

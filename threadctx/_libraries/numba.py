@@ -3,8 +3,8 @@
 Its `cuda.close()` empties the thread's context stack, so leaving a scope after that warns.
 """
 
-from threadctx._core import cuda_api
-from threadctx._scopes.adapter import NOT_STARTED, Adapter, device_name
+from threadctx._driver import cuda_api
+from threadctx._scope.adapter import NOT_STARTED, Adapter, device_name
 
 
 class NumbaAdapter(Adapter):

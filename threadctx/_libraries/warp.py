@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from threadctx._patching.patches import patch, replace
-from threadctx._scopes.adapter import Adapter
+from threadctx._scope.adapter import Adapter
 
 _NAME = "default_device"
 

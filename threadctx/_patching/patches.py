@@ -1,4 +1,4 @@
-"""Declares a patch, checks that it fits, and applies it once. A patch is never undone."""
+"""Declares a patch, checks that it fits, and applies it once."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from threadctx._core.errors import ThreadCtxError
+from threadctx._errors import ThreadCtxError
 from threadctx._locks import ForkSafeLock
 
 _Version = tuple[int, ...]
 
-applied: set[tuple[str, str]] = set()
+applied: dict[tuple[str, str], list[tuple[Any, str, object, object]]] = {}  # for undo()
 _ranges: dict[str, tuple[_Version, _Version | None, str]] = {}
 _planned: list[list[tuple[Any, str, object]]] = []  # the edits of each patch that is being made
 _lock = ForkSafeLock()
@@ -73,11 +73,10 @@ def patch(
             if subject not in fits:
                 with _lock:
                     if subject not in fits:
-                        problem = version_problem(library) or _try(library, plan, args)
+                        problem = version_problem(library) or _try(library, what, plan, args)
                         if problem and essential:
                             raise ThreadCtxError(f"Cannot patch {library}'s {what}: {problem}")
                         fits[subject] = not problem
-                        applied.update([] if problem else [(library, what)])
             if problem:
                 text = f"Going on without the patch to {library}'s {what}: {problem}"
                 warnings.warn(text, RuntimeWarning, stacklevel=2)
@@ -88,7 +87,7 @@ def patch(
     return decorate
 
 
-def _try(library: str, plan: Callable[..., None], args: tuple[Any, ...]) -> str | None:
+def _try(library: str, what: str, plan: Callable[..., None], args: tuple[Any, ...]) -> str | None:
     _planned.append([])
     try:
         plan(*args)
@@ -96,9 +95,19 @@ def _try(library: str, plan: Callable[..., None], args: tuple[Any, ...]) -> str 
         return f"it does not fit ({error}). Upgrade threadctx, or install an older {library}."
     finally:
         edits = _planned.pop()
+    on_classes = (edit for edit in edits if isinstance(edit[0], type))
+    applied[library, what] = [(*edit, vars(edit[0]).get(edit[1])) for edit in on_classes]
     for edit in edits:
         set_attribute(*edit)
     return None
+
+
+def undo(library: str, what: str) -> None:
+    """For a patch to classes. A method that another tool has wrapped since then stays."""
+    with _lock:
+        for owner, name, ours, original in applied.pop((library, what), ()):
+            if vars(owner)[name] is ours:
+                set_attribute(owner, name, original)
 
 
 def replace(owner: Any, name: str, value: object, *, is_new: bool = False) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import threading
+import traceback
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -11,11 +13,12 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from threadctx._core.errors import ThreadCtxError
-from threadctx._inherit.tasks import running_loop
-from threadctx._serving.back_end import BackEnd, NotJoined
-from threadctx._serving.batches import padded
-from threadctx._serving.dispatch import Dispatcher, Request
+from threadctx._errors import ThreadCtxError
+from threadctx._follow.tasks import running_loop
+from threadctx._serving.backend import Backend, NotJoined, padded
+from threadctx._serving.futures import CallbackThread, PoolFuture
+from threadctx._serving.requests import Request
+from threadctx._serving.scheduler import Scheduler
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -32,23 +35,20 @@ def whole_number(name: str, value: Any, least: int) -> int | None:
 
 
 class Pool(Generic[_Result]):
-    def __init__(self, back_end: BackEnd, max_batch_size: Any, max_waiting: Any) -> None:
-        self._most_rows = whole_number("max_batch_size", max_batch_size, 1)
-        self._most_waiting = whole_number("max_waiting", max_waiting, 0)
-        self._back_end, self._prepare = back_end, back_end.prepare
-        self._dispatcher = Dispatcher(back_end, self._most_rows, self._most_waiting)
-        weakref.finalize(self, self._dispatcher.close, False).atexit = False
+    def __init__(self, backend: Backend, max_batch_size: Any, max_waiting: Any) -> None:
+        self._max_batch_size = whole_number("max_batch_size", max_batch_size, 1) or 1
+        self._max_waiting = whole_number("max_waiting", max_waiting, 0)
+        self._backend, self._prepare, self._callbacks = backend, backend.prepare, CallbackThread()
+        self._scheduler = Scheduler(backend, self._max_batch_size, self._max_waiting)
+        weakref.finalize(self, self._scheduler.close, False).atexit = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> _Result:
         """Call the model, from any thread: `scores = pool(x)`."""
-        return self._dispatcher.call(self._prepare(args, kwargs))  # type: ignore[no-any-return]
+        return self._scheduler.call(self._prepare(args, kwargs))  # type: ignore[no-any-return]
 
     def submit(self, /, *args: Any, **kwargs: Any) -> Future[_Result]:
         """Start a call, and return at once: `pool.submit(x).result()`."""
-        future: Future[_Result] = Future()
-        request = self._dispatcher.submit(self._prepare(args, kwargs), future=future)
-        future.add_done_callback(partial(_withdraw, weakref.ref(self._dispatcher), request))
-        return future
+        return PoolFuture(self._scheduler, self._prepare(args, kwargs), self._callbacks)
 
     async def acall(self, /, *args: Any, **kwargs: Any) -> _Result:
         """Call it from an asyncio or trio task: `await pool.acall(x)`.
@@ -62,11 +62,13 @@ class Pool(Generic[_Result]):
             schedule = library.lowlevel.current_trio_token().run_sync_soon
         else:
             schedule = library.get_running_loop().call_soon_threadsafe
-        request = self._dispatcher.submit(self._prepare(args, kwargs), None, schedule, done.set)
+        request = self._scheduler.submit(
+            Request(self._prepare(args, kwargs), None, schedule, done.set)
+        )
         try:
             await done.wait()
         except BaseException:
-            self._dispatcher.withdraw(request)
+            self._scheduler.withdraw(request)
             raise
         return request.result()  # type: ignore[no-any-return]
 
@@ -75,15 +77,15 @@ class Pool(Generic[_Result]):
 
         It reads a few batches ahead, so `items` may be endless.
         """
-        dispatcher, started = self._dispatcher, deque[Request]()
-        per_batch, replicas = self._most_rows or 1, len(dispatcher.slots)
+        scheduler, started = self._scheduler, deque[Request]()
+        per_batch, replicas = self._max_batch_size, len(scheduler.slots)
         ahead = (replicas + 2) * per_batch
-        if self._most_waiting is not None:  # leave room in the queue for other callers
-            ahead = min(ahead, replicas + self._most_waiting // 2)
+        if self._max_waiting is not None:  # leave room in the queue for other callers
+            ahead = min(ahead, replicas + self._max_waiting // 2)
         failures: list[Exception] = []
         try:
             for call in _until_failure((self._prepare((item,), {}) for item in items), failures):
-                started.append(dispatcher.submit(call, is_limited=False))
+                started.append(scheduler.submit(Request(call), is_limited=False))
                 while started and (started[0].is_done or len(started) >= ahead):
                     yield started.popleft().result()
             while started:
@@ -92,20 +94,24 @@ class Pool(Generic[_Result]):
                 raise failures.pop()
         finally:
             for request in started:
-                dispatcher.withdraw(request)
+                scheduler.withdraw(request)
 
     def warm_up(self, /, *args: Any, **kwargs: Any) -> None:
         """Pay every replica's first-call costs now, with an example call: `pool.warm_up(x)`."""
-        call, most = self._prepare(args, kwargs), self._most_rows or 1
+        call, max_rows = self._prepare(args, kwargs), self._max_batch_size
         counts = {1}
-        if call.key is not None and call.rows < most:
-            sizes = range(call.rows, most + 1, call.rows) if self._back_end.pads else [most]
+        if call.key is not None and call.rows < max_rows:
+            sizes = range(call.rows, max_rows + 1, call.rows) if self._backend.pads else [max_rows]
             # For each padded size, the largest batch that it takes.
-            counts.update({padded(rows, most): rows // call.rows for rows in sizes}.values())
-        for slot in list(self._dispatcher.slots):
+            counts.update({padded(rows, max_rows): rows // call.rows for rows in sizes}.values())
+        for slot in list(self._scheduler.slots):
             for count in [1, *sorted(counts - {1}, reverse=True)]:  # the rest fit in the largest
                 with contextlib.suppress(NotJoined):
-                    self._dispatcher.with_slot(slot, self._back_end.warm_up, [call] * count)
+                    self._scheduler.call_on(slot, call, partial(self._warm_up, count))
+
+    def _warm_up(self, count: int, replica: Any, calls: Any) -> list[None]:
+        self._backend.warm_up(replica, calls * count)
+        return [None]
 
     def stats(self) -> dict[str, Any]:
         """Counts of `calls`, `batches` and calls `waiting`, and in `devices` each GPU's calls.
@@ -113,14 +119,15 @@ class Pool(Generic[_Result]):
         With replay it adds how many were `replayed`. `not_replayed_because` and
         `not_batched_because` have a count for each reason.
         """
-        return self._back_end.stats(self._dispatcher.stats())
+        return self._scheduler.stats() | self._backend.stats()
 
     def close(self) -> None:
         """Finish the calls that have been made, refuse others, and free the GPU's memory.
 
         Leaving `with pool:` does the same, and so does dropping the pool.
         """
-        self._dispatcher.close(True)
+        if self._scheduler.close(not _has_interrupted_a_future()):
+            self._callbacks.finish()
 
     def __enter__(self) -> Self:
         return self
@@ -129,9 +136,10 @@ class Pool(Generic[_Result]):
         self.close()
 
 
-def _withdraw(dispatcher: weakref.ref[Dispatcher], request: Request, future: Future[Any]) -> None:
-    if future.cancelled() and (alive := dispatcher()):
-        alive.withdraw(request)
+def _has_interrupted_a_future() -> bool:
+    """A signal handler may have, and then a worker cannot resolve that future until it returns."""
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return threading.current_thread() is threading.main_thread() and Future.__module__ in modules
 
 
 def _until_failure(items: Iterator[Any], failures: list[Exception]) -> Iterator[Any]:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
-from threadctx._core.calls import call_bound
-from threadctx._core.errors import ThreadCtxError
-from threadctx._core.scope import Binding, current_binding
+from threadctx._errors import POOL_IS_CLOSED, ThreadCtxError
+from threadctx._loading import loading_turns
+from threadctx._loading.model_copy import Copy
 from threadctx._locks import ForkSafeLock
-from threadctx._scopes import loading_turns, stream_scope
-from threadctx._scopes.model_copy import Copy
-from threadctx._scopes.targets import parse_many
-from threadctx._serving.back_end import BackEnd
+from threadctx._scope import stream_scope
+from threadctx._scope.calls import call_bound
+from threadctx._scope.scope import Binding, current_binding
+from threadctx._scope.targets import parse_many
+from threadctx._serving.backend import Backend
 from threadctx._serving.pool import Pool, whole_number
 from threadctx._serving.spreading import spread
 
@@ -25,6 +27,7 @@ else:
 
     _Result = TypeVar("_Result")
 
+_RELOAD_PATIENCE = 5.0  # seconds
 _PLAIN = frozenset((type(None), bool, int, float, str, bytes))
 
 
@@ -91,50 +94,61 @@ class ReplicaPool(Pool[_Result]):
                 f"ReplicaPool takes a function that loads the model, not {loader!r:.80}."
             )
         size, gpus = whole_number("size", size, 1), None if devices is None else parse_many(devices)
-        self._callables = _Callables(loader, max_batch_size is not None)
+        self._callables = _CallableBackend(loader, max_batch_size is not None)
         super().__init__(self._callables, max_batch_size, max_waiting)
         self._reloading = ForkSafeLock()
-        spread(self._dispatcher, self._callables, gpus, size or len(gpus or [0]), self._reloading)
+        spread(self._scheduler, self._callables, gpus, size or len(gpus or [0]), self._reloading)
 
     def reload(self) -> None:
         """Load every replica again, and then swap them all in: `pool.reload()`.
 
-        The old ones serve meanwhile, and go on serving if a load fails.
+        The old ones serve meanwhile, and go on serving if a load fails. One that is still in a call
+        5 seconds later is freed when that call ends.
         """
         with self._reloading:
-            slots, unused = list(self._dispatcher.slots), list[Copy]()
-            try:
-                for slot in slots:
-                    if (old := slot.replica) is not None:
-                        unused.append(self._callables.load(old.load_again))
-                self._dispatcher.swap(unused)
-                for slot in slots:
-                    self._dispatcher.with_slot(slot, bool)  # until its old replica's last call ends
-            finally:
-                # Once it is closed, a call may still be using one. They go when that drops them.
-                if not self._dispatcher.is_closed:
-                    self._callables.free(unused)
+            if self._scheduler.is_closed:
+                raise ThreadCtxError(POOL_IS_CLOSED)
+            self._callables.reload()
 
 
-class _Call(NamedTuple):
+class _Arguments(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     key: Hashable | None
     rows: int = 1
+    uses_replica: bool = True
 
 
-class _Callables(BackEnd):
+class _CallableBackend(Backend):
+    """A replica is a position in `_copies`, so that one assignment swaps them all."""
+
     def __init__(self, loader: Callable[[], Any], is_batched: bool) -> None:
         self._loader, self._is_batched = loader, is_batched
+        self._copies: list[Copy] = []
+        self._running: set[Copy] = set()
 
-    def make(self, gpu: Binding | None) -> Copy:
+    def make(self, gpu: Binding | None) -> int:
         def load(loader: Callable[[], Any]) -> Copy:
             is_cpu = gpu is not None and gpu.device is None
             return Copy.load(loader, None if is_cpu else current_binding(), skipping=Pool)
 
-        return self.load(load if gpu is None else gpu(load))
+        self._copies.append(self._load(load if gpu is None else gpu(load)))
+        return len(self._copies) - 1
 
-    def load(self, how: Callable[[Callable[[], Any]], Copy]) -> Copy:
+    def reload(self) -> None:
+        unused: list[Copy] = []
+        try:
+            for copy in self._copies:
+                unused.append(self._load(copy.load_again))
+            if self._copies:  # or the pool has been closed meanwhile
+                self._copies, unused = unused, self._copies
+            deadline = time.monotonic() + _RELOAD_PATIENCE
+            while self._running.intersection(unused) and time.monotonic() < deadline:
+                time.sleep(0.002)
+        finally:
+            _free(unused)
+
+    def _load(self, how: Callable[[Callable[[], Any]], Copy]) -> Copy:
         waiting = loading_turns.in_this_process()
         with waiting.take(waiting.loading):
             copy = how(self._loader)
@@ -145,35 +159,43 @@ class _Callables(BackEnd):
             )
         return copy
 
-    def device_of(self, replica: Copy) -> int | None:
-        return replica.binding and replica.binding.device
+    def device_of(self, replica: int) -> int | None:
+        binding = self._copies[replica].binding
+        return binding and binding.device
 
-    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
         if not self._is_batched:
-            return _Call(args, kwargs, None)
+            return _Arguments(args, kwargs, None)
         if len(args) != 1:
             raise TypeError(
                 f"With max_batch_size, a call takes one item, not {len(args)}. Put its parts in a "
                 "tuple, and give options by keyword."
             )
         if not kwargs:
-            return _Call(args, kwargs, ())
+            return _Arguments(args, kwargs, ())
         is_plain = all(type(value) in _PLAIN for value in kwargs.values())
-        return _Call(args, kwargs, repr(sorted(kwargs.items())) if is_plain else None)
+        return _Arguments(args, kwargs, repr(sorted(kwargs.items())) if is_plain else None)
 
-    def run(self, replica: Copy | None, calls: Sequence[_Call]) -> list[Any]:
-        assert replica is not None
+    def run(self, replica: int, calls: Sequence[_Arguments]) -> list[Any]:
         if stream_scope.running.scope:  # each caller's private stream would race with the last's
             with stream_scope.default_stream():
                 return self._run_bound(replica, calls)
         return self._run_bound(replica, calls)
 
-    def _run_bound(self, replica: Copy, calls: Sequence[_Call]) -> list[Any]:
-        if replica.binding is None:
-            return self._call(replica.models[0], calls)
-        return call_bound(replica.binding, self._call, (replica.models[0], calls), {})
+    def _run_bound(self, replica: int, calls: Sequence[_Arguments]) -> list[Any]:
+        copy = self._copies[replica]
+        try:
+            self._running.add(copy)
+            if copy is not self._copies[replica]:  # a reload came between, and did not see this
+                return self._run_bound(replica, calls)
+            if copy.binding is None:
+                return self._call(copy, calls)
+            return call_bound(copy.binding, self._call, (copy, calls), {})
+        finally:
+            self._running.discard(copy)
 
-    def _call(self, model: Callable[..., Any], calls: Sequence[_Call]) -> list[Any]:
+    def _call(self, copy: Copy, calls: Sequence[_Arguments]) -> list[Any]:
+        model = copy.models[0]  # held inside the scope, in case this call is the last to have it
         if not self._is_batched:
             return [_own(model(*calls[0].args, **calls[0].kwargs))]
         results = model([call.args[0] for call in calls], **calls[0].kwargs)
@@ -185,13 +207,16 @@ class _Callables(BackEnd):
             )
         return list(map(_own, rows))
 
-    def free(self, replicas: list[Copy]) -> None:
-        last_on_each = {copy.place: copy for copy in replicas}
-        for copy in replicas:
-            copy.free()
-        for copy in last_on_each.values():
-            copy.free(cache_too=copy.binding is not None)
-        replicas.clear()
+    def free(self, replicas: list[int]) -> None:
+        copies, self._copies = self._copies, []
+        _free(copies)
+
+
+def _free(copies: list[Copy]) -> None:
+    for copy in copies:
+        copy.free()
+    for copy in {copy.place: copy for copy in copies}.values():
+        copy.free(cache_too=copy.binding is not None)
 
 
 def _own(result: Any) -> Any:

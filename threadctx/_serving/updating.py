@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import ContextDecorator
+from typing import Any
 
-from threadctx._serving.access import Update
+from threadctx._serving.locks import AccessSet, Update
 
 
 class Updating(Update, ContextDecorator):
-    """A context manager, and a decorator."""
+    """A context manager, and a decorator. `flush()` orders the block's GPU work before calls."""
+
+    def __init__(self, access: AccessSet, flush: Callable[[], object]) -> None:
+        super().__init__(access)
+        self._flush = flush
 
     def _recreate_cm(self) -> Updating:
-        return type(self)(self.access)
+        return Updating(self.access, self._flush)
+
+    def __exit__(self, *error: Any) -> None:
+        try:
+            self._flush()
+        finally:
+            super().__exit__(*error)

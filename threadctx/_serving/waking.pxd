@@ -7,13 +7,10 @@ cdef extern from "semaphore.h" nogil:
 @cython.final
 cdef class Signal:
     cdef sem_t semaphore
-    cdef sem_t *follower
     cdef object green
     cdef int post(self) except -1
-    cdef int wait(self) except -1
-    cdef void wait_in_turn(self) noexcept
+    cpdef bint wait(self, double timeout) except -1
 
-cdef void post_in_turn(list signals) noexcept
 cdef void become_worker() noexcept
 
 # Around a stretch without the GIL: first `dropped_gil`, last `before_gil`, and then `after_gil`.

@@ -2,6 +2,8 @@
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
+from libc.errno cimport EINTR, errno
+from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
 
 import _thread
 import threading
@@ -10,16 +12,13 @@ cdef extern from "semaphore.h" nogil:
     int sem_init(sem_t *, int, unsigned)
     int sem_post(sem_t *)
     int sem_wait(sem_t *)
+    int sem_timedwait(sem_t *, timespec *)
 
 cdef extern from "gil_spin.h" nogil:
     bint gil_reserve()
     void gil_note_taken()
     void gil_note_dropped()
-    void gil_become_next()
-    void gil_stop_being_next()
     bint gil_is_worker
-
-cdef Py_ssize_t AWAKE = 8  # enough that the next is always ready, though waking one takes a while
 
 cdef object BuiltinFunction = type(len)
 
@@ -59,39 +58,22 @@ cdef class Signal:
             self.green.release()
         return 0
 
-    cdef int wait(self) except -1:
-        cdef bint was_interrupted = True, is_reserved
+    cpdef bint wait(self, double timeout) except -1:
+        """Returns False after `timeout` seconds. With 0 there is no limit."""
+        cdef timespec end
+        cdef int error = EINTR
         if self.green is not None:
-            self.green.acquire()
-            return 0
-        while was_interrupted:
+            return self.green.acquire(timeout=timeout or None)
+        clock_gettime(CLOCK_REALTIME, &end)
+        cdef long long nanoseconds = end.tv_nsec + <long long>(timeout * 1e9)
+        end.tv_sec, end.tv_nsec = end.tv_sec + nanoseconds // 1000000000, nanoseconds % 1000000000
+        while error == EINTR:
             with nogil:
-                gil_note_dropped()
-                was_interrupted = sem_wait(&self.semaphore) != 0
-                is_reserved = gil_reserve()
+                dropped_gil()
+                error = sem_timedwait(&self.semaphore, &end) if timeout else sem_wait(&self.semaphore)
+                error = errno if error else 0
+                is_reserved = before_gil()
             after_gil(is_reserved)
-            if was_interrupted:
+            if error == EINTR:
                 PyErr_CheckSignals()
-        return 0
-
-    cdef void wait_in_turn(self) noexcept:
-        """For `post_in_turn`. No signal handler runs meanwhile, since others depend on it."""
-        with nogil:
-            gil_note_dropped()
-            while sem_wait(&self.semaphore):
-                pass
-            gil_become_next()
-            if self.follower != NULL:
-                sem_post(self.follower)  # slow, so it is done while another thread has the GIL
-            is_reserved = gil_reserve()
-            gil_stop_being_next()
-        after_gil(is_reserved)
-
-
-cdef void post_in_turn(list signals) noexcept:
-    """Wakes a few, and each wakes another as its turn comes. A crowd would fight over the GIL."""
-    cdef Py_ssize_t at
-    for at in range(len(signals) - AWAKE):
-        (<Signal>signals[at]).follower = &(<Signal>signals[at + AWAKE]).semaphore
-    for at in range(min(len(signals), AWAKE)):
-        sem_post(&(<Signal>signals[at]).semaphore)
+        return not error

@@ -6,9 +6,9 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
-from threadctx._core import cuda_api
-from threadctx._scopes.devices import devices, unknown_device
-from threadctx._scopes.targets import parse_many
+from threadctx._driver import cuda_api
+from threadctx._driver.devices import devices, unknown_device
+from threadctx._scope.targets import parse_many
 
 
 class Allowance(NamedTuple):

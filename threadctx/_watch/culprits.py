@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from traceback import FrameSummary, format_list
 
+from threadctx._driver import cuda_api
 from threadctx._watch import listener, thread_names
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
@@ -82,6 +83,10 @@ def culprit_of(seen: listener.Sighting) -> Culprit:
     )
 
 
+def starter_of_cuda() -> Culprit | None:
+    return culprit_of(start) if (start := listener.start_of_cuda()) else None
+
+
 def _authors(frames: Sequence[FrameSummary]) -> list[_Author]:
     folders = map(os.path.abspath, sys.path[1:])  # the first holds the script
     installed = tuple(os.path.join(folder, "") for folder in folders if _has_packages(folder))
@@ -105,3 +110,6 @@ def _author(file: str, installed: tuple[str, ...]) -> _Author:
     if file.startswith(installed) or re.search("/(site|dist)-packages/", file):
         return _Author.LIBRARY
     return _Author.PYTHON if file.startswith((_STANDARD_LIBRARY, _SCRIPTS)) else _Author.USER
+
+
+cuda_api.starters.append(starter_of_cuda)

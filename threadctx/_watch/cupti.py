@@ -10,8 +10,8 @@ import sys
 from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_size_t, c_void_p
 
-from threadctx._core import cuda_api
-from threadctx._core.errors import ThreadCtxError
+from threadctx._driver import cuda_api
+from threadctx._errors import ThreadCtxError
 from threadctx._watch import listener
 
 VARIABLE = "THREADCTX_CUPTI"

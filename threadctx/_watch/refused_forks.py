@@ -13,10 +13,10 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from threadctx._core import cuda_api, errors
+from threadctx import _errors as errors
+from threadctx._driver import cuda_api
 from threadctx._patching.patches import patch, wrap
-from threadctx._watch import listener
-from threadctx._watch.culprits import culprit_of
+from threadctx._watch.culprits import starter_of_cuda
 
 # CUPTI is silent in a late fork, and PyTorch never asks the driver, so errors are all that shows.
 _REFUSAL = re.compile(
@@ -85,8 +85,8 @@ def _explain() -> None:
         say = _unsaid.pop()
     except IndexError:
         return
-    if start := listener.start_of_cuda():
-        cause = f"by {culprit_of(start)}\n{_REMEDY}"
+    if starter := starter_of_cuda():
+        cause = f"by {starter}\n{_REMEDY}"
     elif started_by_command:
         cause = "by `threadctx run --device`.\nRemedy: Leave that out, and bind in each child."
     else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from traceback import FrameSummary
 
-from threadctx._core.errors import ThreadCtxError
+from threadctx._errors import ThreadCtxError
 from threadctx._watch.culprits import Culprit
 
 

@@ -14,9 +14,11 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from threadctx._core import cuda_api, errors
+from threadctx import _errors as errors
+from threadctx._driver import cuda_api
+from threadctx._libraries import notice_profilers
 from threadctx._locks import ForkSafeLock
-from threadctx._watch import allowances, cupti, listener, profilers, thread_names
+from threadctx._watch import allowances, cupti, listener, thread_names
 from threadctx._watch.allowances import Allowance
 from threadctx._watch.culprits import culprit_of
 from threadctx._watch.strays import Stray, StrayContextError, StrayContextWarning
@@ -253,7 +255,7 @@ def _deliver() -> None:
 @functools.cache
 def _prepare_process() -> None:
     thread_names.remember()
-    profilers.when_one_starts(_give_way)
+    notice_profilers(_give_way)  # PyTorch's would record nothing if it found CUPTI taken
     os.register_at_fork(
         before=listener.before_fork,
         after_in_parent=listener.after_fork_in_parent,

@@ -7,8 +7,8 @@ import json
 import os
 from contextlib import suppress
 
-from threadctx._core import cuda_api
-from threadctx._scopes.devices import devices
+from threadctx._driver import cuda_api
+from threadctx._driver.devices import devices
 from threadctx._watch import refused_forks
 from threadctx._watch.allowances import ASKED_FOR
 from threadctx._watch.watching import Watch, ignore
@@ -45,8 +45,10 @@ def _permits(chosen: str | None, visible_at_first: str | None, device: int, when
         return True
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     # One GPU, or the UUIDs that child_env() writes, were picked for this very process.
-    is_dealt = visible is not None and ("," not in visible or visible.startswith(("GPU-", "MIG-")))
-    if is_dealt and visible != visible_at_first:
+    is_assigned = visible is not None and (
+        "," not in visible or visible.startswith(("GPU-", "MIG-"))
+    )
+    if is_assigned and visible != visible_at_first:
         return True
     return chosen is not None and devices()[device].uuid == chosen
 

@@ -1,7 +1,7 @@
 """Making scopes work for a library: subclass `Adapter`, and `register` it."""
 
-from threadctx._scopes.adapter import Adapter
-from threadctx._scopes.registry import register
+from threadctx._scope.adapter import Adapter
+from threadctx._scope.registry import register
 
 __all__ = ["Adapter", "register"]
 

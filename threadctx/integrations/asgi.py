@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from threadctx._scopes.pausing import BoundCoroutine
-from threadctx._workers.requests import REFUSAL, REFUSAL_HEADERS, Middleware
+from threadctx._follow.generators import BoundCoroutine
+from threadctx._hosts.middleware import REFUSAL, REFUSAL_HEADERS, Middleware
 
 __all__ = ["GpuMiddleware"]
 
@@ -36,14 +36,14 @@ class GpuMiddleware(Middleware):
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         if scope["type"] == "lifespan":
             return await self.app(scope, receive, send)
-        if self._is_spoilt:
+        if self._has_sticky_error:
             return await _refuse(scope, send)
-        gpu, seat = (self._gpus or self._start()).take()
+        gpu, ticket = (self._gpus or self._start()).take()
         try:
             await BoundCoroutine(gpu, self._serve(scope, receive, send))
         finally:
-            del seat  # an error's traceback would keep it
-            self._end_if_spoilt(gpu)
+            del ticket  # an error's traceback would keep it
+            self._end_after_sticky_error(gpu)
 
     async def _serve(self, scope: Any, receive: Any, send: Any) -> None:
         """The app may be a plain function that does some work before it returns an awaitable."""

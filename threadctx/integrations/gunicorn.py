@@ -3,8 +3,8 @@
 In a configuration file of your own, import `pre_fork` and `post_fork`, or call `make_hooks`.
 """
 
-from threadctx._libraries.gunicorn.hooks import make_hooks
-from threadctx._scopes.load_once import load_once
+from threadctx._hosts.gunicorn.hooks import make_hooks
+from threadctx._loading.load_once import load_once
 
 __all__ = ["load_once", "make_hooks", "post_fork", "pre_fork"]
 

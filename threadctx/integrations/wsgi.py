@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from threadctx._scopes.pausing import PausingScope
-from threadctx._workers.requests import REFUSAL, REFUSAL_HEADERS, Middleware
+from threadctx._follow.pausing import PausedScopes
+from threadctx._hosts.middleware import REFUSAL, REFUSAL_HEADERS, Middleware
 
 __all__ = ["GpuMiddleware"]
 
@@ -31,19 +31,19 @@ class GpuMiddleware(Middleware):
         self.app = app
 
     def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
-        if self._is_spoilt:
+        if self._has_sticky_error:
             start_response("503 Service Unavailable", list(REFUSAL_HEADERS))
             return [REFUSAL]
-        gpu, seat = (self._gpus or self._start()).take()
+        gpu, ticket = (self._gpus or self._start()).take()
         try:
-            scope = PausingScope(gpu)
+            scope = PausedScopes(gpu)
             body = scope.call(self.app, environ, start_response)
             if type(body) in (list, tuple) or _is_file(body, environ):
                 return body  # nothing runs later, and servers have quick ways with these
-            return _Body(body, scope, seat, partial(self._end_if_spoilt, gpu))
+            return _Body(body, scope, ticket, partial(self._end_after_sticky_error, gpu))
         finally:
-            del seat  # an error's traceback would keep it
-            self._end_if_spoilt(gpu)
+            del ticket  # an error's traceback would keep it
+            self._end_after_sticky_error(gpu)
 
 
 def _is_file(body: object, environ: dict[str, Any]) -> bool:
@@ -54,9 +54,13 @@ def _is_file(body: object, environ: dict[str, Any]) -> bool:
 
 class _Body:
     def __init__(
-        self, body: Iterable[bytes], scope: PausingScope, seat: object, on_close: Callable[[], None]
+        self,
+        body: Iterable[bytes],
+        scope: PausedScopes,
+        ticket: object,
+        on_close: Callable[[], None],
     ) -> None:
-        self._body, self._scope, self._seat, self._on_close = body, scope, seat, on_close
+        self._body, self._scope, self._ticket, self._on_close = body, scope, ticket, on_close
         self._chunks: Iterator[bytes] | None = None
 
     def __iter__(self) -> Iterator[bytes]:
@@ -74,11 +78,11 @@ class _Body:
         return next(self._chunks, _END)
 
     def close(self) -> None:
-        if self._seat is not None:
+        if self._ticket is not None:
             try:
                 self._scope.call(self._close_body)
             finally:
-                self._seat = None
+                self._ticket = None
                 self._on_close()
                 self._close_body()  # even if its GPU could not be had
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import threadctx
 from threadctx import gpu_context
-from threadctx._core import cuda_api
+from threadctx._driver import cuda_api
 
 _Where = Callable[[], Any]
 

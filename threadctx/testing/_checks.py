@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Optional
 
 import threadctx
-from threadctx._core import cuda_api, entries
+from threadctx._driver import cuda_api
+from threadctx._scope import entries
 
 if TYPE_CHECKING:
     import pytest

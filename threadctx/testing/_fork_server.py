@@ -21,12 +21,12 @@ from typing import Any
 
 import pytest
 
-from threadctx._core import cuda_api
+from threadctx._driver import cuda_api
 
 _SOCKET = "THREADCTX_PYTEST_SERVER"
 # Not `-m pytest`, which would put the working folder on the path when the parent had not.
 _RUN_PYTEST = "import sys; del sys.path[:sys.path[0] == '']; import pytest; sys.exit(pytest.main())"
-_MOST_SERVERS = 8
+_MAX_SERVERS = 8
 _SECONDS_TO_PRINT_STACKS = 1
 
 _servers: dict[object, _Server] = {}  # the least recently used first
@@ -47,7 +47,7 @@ def run(config: pytest.Config, env: dict[str, str], request: object) -> tuple[in
         raise
     if server.process.poll() is None:
         _servers[key] = server
-    while len(_servers) > _MOST_SERVERS:
+    while len(_servers) > _MAX_SERVERS:
         _servers.pop(next(iter(_servers))).close()
     return status, server.printed()
 

@@ -7,10 +7,10 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from threadctx._core import cuda_api
-from threadctx._core.errors import ThreadCtxError
+from threadctx._driver import cuda_api
+from threadctx._errors import ThreadCtxError
 
-MOST_GPUS = 8
+MAX_GPUS = 8
 _LIBRARIES = os.path.join(os.path.dirname(os.path.abspath(__file__)), "lib")
 
 
@@ -21,8 +21,8 @@ def simulated_env(gpus: int = 1, env: Mapping[str, str] | None = None) -> dict[s
 
         subprocess.run(["python", "app.py"], env=simulated_env(4))
     """
-    if isinstance(gpus, bool) or not isinstance(gpus, int) or not 0 <= gpus <= MOST_GPUS:
-        raise ValueError(f"The simulator has 0 to {MOST_GPUS} GPUs, not {gpus!r}.")
+    if isinstance(gpus, bool) or not isinstance(gpus, int) or not 0 <= gpus <= MAX_GPUS:
+        raise ValueError(f"The simulator has 0 to {MAX_GPUS} GPUs, not {gpus!r}.")
     if not set(_LIBRARIES).isdisjoint(":;"):
         raise ThreadCtxError(
             f"LD_LIBRARY_PATH cannot hold {_LIBRARIES!r}. Install threadctx in a folder whose "

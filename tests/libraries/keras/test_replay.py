@@ -119,7 +119,7 @@ def test_masking_is_replayed_and_a_layer_that_is_not_is_named(real):
     masking = keras.layers.Masking(input_shape=(None, 8))
     model = keras.Sequential([masking, keras.layers.LSTM(4, **start)])
     model._make_predict_function()
-    assert recordable.obstacle(model.predict_function.function) is None
+    assert recordable.skip_reason(model.predict_function.function) is None
     if real:
         pool = ModelPool(model, 1, replay=True)
         for length in range(1, 9):
@@ -130,7 +130,7 @@ def test_masking_is_replayed_and_a_layer_that_is_not_is_named(real):
     sorting = keras.layers.Lambda(theano.tensor.sort, (8,), input_shape=(8,), name="sorting")
     model = keras.Sequential([keras.layers.Activation("tanh", input_shape=(8,)), sorting])
     model._make_predict_function()
-    reason = with_layers(recordable.obstacle(model.predict_function.function), model)
+    reason = with_layers(recordable.skip_reason(model.predict_function.function), model)
     assert reason == "the host computes SortOp with a result of the GPU, in layer 'sorting'"
 
 

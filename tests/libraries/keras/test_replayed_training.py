@@ -166,8 +166,8 @@ def test_nothing_keeps_a_step_from_being_recorded():
     model, _, _ = classifier("dense", "adam")
     model._make_train_function()
     function = model.train_function.function
-    assert recordable.obstacle(function) == "it updates a variable on the host"
-    assert recordable.obstacle(Stages(function).middle) is None
+    assert recordable.skip_reason(function) == "it updates a variable on the host"
+    assert recordable.skip_reason(Stages(function).middle) is None
 
 
 @pytest.mark.fresh_process

@@ -69,7 +69,7 @@ work()
     "main thread after autoinit": "import pycuda.autoinit; bind_thread(0)",
     "a task on the main thread after autoinit": """
 import pycuda.autoprimaryctx
-from threadctx._core.calls import run_task
+from threadctx._scope.calls import run_task
 run_task(gpu_context(0), int, ())
 """,
     "forked child": """

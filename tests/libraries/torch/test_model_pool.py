@@ -19,7 +19,7 @@ from support.served import held, together
 from support.split_gpu import import_torch
 
 from threadctx import ThreadCtxError
-from threadctx._serving import graphs
+from threadctx._driver import graphs
 from threadctx.integrations.torch import ModelPool
 
 CPU = pytest.param("cpu", marks=pytest.mark.torch)
@@ -190,22 +190,22 @@ def changeable(device):
 def test_the_guards_see_every_change_that_a_recording_would_miss():
     import torch
 
-    from threadctx._libraries.torch.arguments import Call
+    from threadctx._libraries.torch.arguments import TorchCall
+    from threadctx._libraries.torch.device_module import DeviceModule
     from threadctx._libraries.torch.snapshots import sees_tensor_headers
-    from threadctx._libraries.torch.twins import Twin
 
     settings = {"a precision flag": lambda *_: torch.set_float32_matmul_precision("high")}
     for name, change in {**changes("cpu"), **settings}.items():
         module, set_cell = changeable("cpu")
-        twin = Twin(module, torch.device("cpu"), for_replay=True)
+        placed = DeviceModule(module, torch.device("cpu"), for_replay=True)
         for _ in range(3):
-            twin.run([Call("cpu", (rows(),), {})], 1, "key", studies=True)
-        twin.notice_changes()
-        assert (name, twin.obstacle, twin.cleared["key"][0]) == (name, None, None)
+            placed.run([TorchCall("cpu", (rows(),), {})], 1, "key", traces=True)
+        placed.notice_changes()
+        assert (name, placed.skip_reason, placed.recordable_shapes["key"][0]) == (name, None, None)
         change(module, set_cell)
-        twin.notice_changes()
+        placed.notice_changes()
         # A CPU weight's values are guarded too here, though a GPU's need not be.
-        assert (name, twin.is_pure) == (name, False)
+        assert (name, placed.is_pure) == (name, False)
     torch.set_float32_matmul_precision("highest")
     assert sees_tensor_headers()
 
@@ -346,12 +346,12 @@ def test_recording_disturbs_no_other_thread():
         graph.replay()
         return total > 1 << 22 and ones[0].item() == 2
 
-    outcomes, make_graph = [], graphs.Graph.__init__
+    outcomes, make_graph = [], graphs.Graph
 
-    def with_neighbours(graph, stream, work):
-        make_graph(graph, stream, lambda: (work(), outcomes.append(on_thread(neighbours))))
+    def with_neighbours(stream, work):
+        return make_graph(stream, lambda: (work(), outcomes.append(on_thread(neighbours))))
 
-    graphs.Graph.__init__ = with_neighbours
+    graphs.Graph = with_neighbours
     with ModelPool(module := net(device="cuda"), 1, replay=True) as pool:
         check(pool, module, rows(), times=6)
         assert (outcomes, pool.stats()["replayed"]) == ([True], 3), pool.stats()
@@ -391,8 +391,8 @@ def test_the_callers_stream_memory_and_closing():
             (torch.cuda.memory_reserved() + (1 << 24)) / total
         )
         # The block that eager calls use is taken while the recording is made.
-        graphs_record = pool._modules._record
-        pool._modules._record = lambda *args: (
+        graphs_record = pool._torch._record
+        pool._torch._record = lambda *args: (
             torch.empty(1 << 26, device="cuda"),
             graphs_record(*args),
         )[1]
@@ -437,9 +437,9 @@ def test_one_set_of_weights_on_each_gpu(home):
     module = net(lambda m, x: m.tied(m.layer(x)), tied=torch.nn.Linear(4, 4))
     module.tied.weight = module.layer.weight
     with ModelPool(module.to(home), 6, devices="all", replay=True) as pool:
-        for twin in pool._modules._twins:
-            assert twin.module.tied.weight is twin.module.layer.weight
-            assert cuda.device_of(twin.module.layer.weight.data_ptr()) == twin.device.index
+        for placed in pool._torch._placed:
+            assert placed.module.tied.weight is placed.module.layer.weight
+            assert cuda.device_of(placed.module.layer.weight.data_ptr()) == placed.device.index
         for x in (rows(), rows().to("cuda:2")):
             pool.warm_up(x)
             with pool.updating():

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import threadctx
 from support import cuda
-from threadctx._core import cuda_api
+from threadctx._driver import cuda_api
 from threadctx._watch import cupti
 
 _SOURCES = Path(__file__).parent

@@ -12,7 +12,7 @@ from typing import Any
 
 from threadctx._libraries.jax import deferred
 from threadctx._patching.patches import patch, wrap
-from threadctx._scopes.adapter import Adapter
+from threadctx._scope.adapter import Adapter
 
 
 class JaxAdapter(Adapter):
@@ -51,7 +51,7 @@ def _number_of(device: Any) -> int | None:
 
 
 @patch("jax", "starting the profiler")
-def notice_profiler(jax: Any, give_way: Any) -> None:
+def notice_profiler(jax: Any, wrapper: Any) -> None:
     """A watch gives up CUPTI first."""
     for name in ("start_trace", "start_server"):
-        wrap(jax.profiler, name, give_way("jax"))
+        wrap(jax.profiler, name, wrapper)

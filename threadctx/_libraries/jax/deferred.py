@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from threadctx._core.errors import DeviceError
+from threadctx._errors import DeviceError
 from threadctx._patching.patches import patch, replace
 
 _read_setting: Callable[[], Any] | None = None  # as it is stored, with no look-up

@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 from threadctx._patching.patches import is_supported
-from threadctx._scopes.adapter import Adapter
+from threadctx._scope.adapter import Adapter
 
 
 class KerasAdapter(Adapter):

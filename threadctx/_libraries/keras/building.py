@@ -10,12 +10,13 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from threadctx._core import entries
 from threadctx._libraries.theano import names, placement
 from threadctx._libraries.theano.compiling import compile_lock, hold_lock_in
+from threadctx._libraries.theano.locking import call_with
 from threadctx._libraries.theano.names import Name
 from threadctx._patching.patches import patch, replace, wrap
-from threadctx._serving.access import call_with, call_with_access
+from threadctx._scope import entries
+from threadctx._serving.locks import call_with_access
 
 _FUNCTIONS = ("train_function", "test_function", "predict_function")
 _NOWHERE: Any = object()
@@ -61,9 +62,9 @@ def _at_home(method: Callable[..., Any], model: Any, /, *args: Any, **kwargs: An
 
 def _copy_at_home(model: Any, memo: dict[int, Any]) -> Any:
     """Keras copies a model by saving and loading it, which would put it on the scope's GPU."""
-    twin = memo[id(model)] = object.__new__(type(model))
-    _at_home(lambda _: twin.__setstate__(copy.deepcopy(model.__getstate__(), memo)), model)
-    return twin
+    duplicate = memo[id(model)] = object.__new__(type(model))
+    _at_home(lambda _: duplicate.__setstate__(copy.deepcopy(model.__getstate__(), memo)), model)
+    return duplicate
 
 
 def _call_layer(

@@ -45,9 +45,6 @@ class DirectPredict:
     def is_one_batch(self, arrays: list[Any], batch_size: int | None) -> bool:
         return len(arrays[0]) <= (batch_size or _KERAS_BATCH_SIZE)
 
-    def one_batch(self, call: Callable[..., list[Any]], arrays: list[Any]) -> Any:
-        return self.finish(len(arrays[0]), call(*arrays, *self.phase))
-
     def finish(self, rows: int, outputs: list[Any]) -> Any:
         for position, output in enumerate(outputs):
             if not output.ndim or len(output) != rows or not output.flags.c_contiguous:

@@ -10,20 +10,20 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from threadctx._core.errors import ThreadCtxError
+from threadctx._errors import ThreadCtxError
 from threadctx._libraries.keras.blame import with_layers
 from threadctx._libraries.keras.direct import DirectPredict
 from threadctx._libraries.keras.training import Trainer, trainer, view_with
 from threadctx._libraries.theano.compiling import compile_lock
 from threadctx._libraries.theano.graphs import Cell, cells_of
-from threadctx._libraries.theano.pool.back_end import Copies, Job
-from threadctx._libraries.theano.pool.function_pool import FunctionPool
+from threadctx._libraries.theano.locking import call_with
+from threadctx._libraries.theano.pool.backend import Job, TheanoBackend, whole_job
+from threadctx._libraries.theano.pool.function_pool import Served, TheanoPool
 from threadctx._libraries.theano.pool.replica import Replica
 from threadctx._patching.patches import require_supported
-from threadctx._scopes import registry
-from threadctx._serving.access import AccessSet, call_with, call_with_access, called_by_pool
-from threadctx._serving.pool import Pool
-from threadctx._serving.updating import Updating
+from threadctx._scope import registry
+from threadctx._serving.locks import AccessSet, call_with_access, called_by_pool
+from threadctx._serving.scheduler import Scheduler
 
 
 def _batch_size_of(*args: Any, **kwargs: Any) -> tuple[Any, bool]:
@@ -39,18 +39,13 @@ def _is_generator(x: Any) -> bool:
 
 
 class _Predictor:
-    def __init__(self, model: Any, function: Any, access: AccessSet, direct: DirectPredict) -> None:
-        self._model, self._function, self._access, self._direct = model, function, access, direct
-        self._call = getattr(function, "function", None)  # none if it changes the model's states
+    """Predicts through Keras's own code, with `function` in the place of the model's."""
+
+    def __init__(self, model: Any, function: Callable[..., Any], access: AccessSet) -> None:
+        self._model, self._function, self._access = model, function, access
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         """As `Model.predict`. All the batches of an array see the same weights."""
-        size, is_plain = _batch_size_of(*args, **kwargs) if args or kwargs else (None, True)
-        direct = self._direct
-        if is_plain and self._call and (arrays := direct.inputs_of(x, size)):
-            if direct.is_one_batch(arrays, size):
-                return direct.one_batch(self._call, arrays)
-            return call_with_access(self._access, direct.in_batches, self._call, arrays, size)
         predict = self._model_view().predict
         if _is_generator(x):
             return predict(x, *args, **kwargs)  # it may call the pool from another thread
@@ -64,28 +59,35 @@ class _Predictor:
         """As `Model.predict_generator`. The weights may change between batches."""
         return self._model_view().predict_generator(generator, *args, **kwargs)
 
-    def _model_view(self, function: Any = None) -> Any:
-        return view_with(self._model, predict_function=partial(function or self._function))
+    def _model_view(self) -> Any:
+        return view_with(self._model, predict_function=partial(self._function))
+
+
+def _call_batch(scheduler: Scheduler, served: Served, *args: Any) -> Any:
+    return scheduler.call(served.job(args, {}))
 
 
 def _prepare(
-    predictor: _Predictor, copies: Copies, args: tuple[Any, ...], kwargs: dict[str, Any]
+    predictor: _Predictor,
+    direct: DirectPredict | None,
+    backend: TheanoBackend,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> Job:
-    direct = predictor._direct
-    is_plain = len(args) == 1 and not kwargs and predictor._call
-    if (
-        is_plain
-        and (arrays := direct.inputs_of(args[0], None))
-        and direct.is_one_batch(arrays, None)
-    ):
-        return copies.job(0, [*arrays, *direct.phase], partial(direct.finish, len(arrays[0])))
-    return Job(whole=partial(predictor.predict, *args, **kwargs))
+    size, is_plain = _batch_size_of(*args[1:], **kwargs) if kwargs or args[1:] else (None, True)
+    if not (direct and is_plain and args and (arrays := direct.inputs_of(args[0], size))):
+        return whole_job(lambda _: predictor.predict(*args, **kwargs), uses_replica=False)
+    if not direct.is_one_batch(arrays, size):
+        return whole_job(lambda replica: direct.in_batches(replica.function(0), arrays, size))
+    job = backend.job(0, [*arrays, *direct.phase])
+    job.finish = partial(direct.finish, len(arrays[0]))
+    return job
 
 
-class ModelPool(_Predictor, Pool[Any]):
+class ModelPool(_Predictor, TheanoPool):
     """`size` copies of a model's predict function, over the model's own weights.
 
-        pool = ModelPool(model, 8, devices="all", replay=True, max_batch_size=64)
+        pool = ModelPool(model, devices="all", replay=True, max_batch_size=64)
         scores = pool.predict(x)  # from any thread
 
     Calling it, `submit`, `acall`, `map` and `warm_up` all mean `predict`.
@@ -98,7 +100,7 @@ class ModelPool(_Predictor, Pool[Any]):
     def __init__(
         self,
         model: Any,
-        size: int,
+        size: int | None = None,
         *,
         devices: object = None,
         private_streams: bool = False,
@@ -121,34 +123,24 @@ class ModelPool(_Predictor, Pool[Any]):
         with compile_lock:
             model._make_predict_function()
             function = model.predict_function
-        options: Any = {"max_batch_size": max_batch_size, "max_waiting": max_waiting}
-        pool = self._pool = FunctionPool(
-            function,
-            size,
-            devices=devices,
-            private_streams=private_streams,
-            replay=replay,
-            **options,
-        )
-        parts = model, pool._calls[0], pool._access_sets[0], DirectPredict(model)
+        options = size, devices, private_streams, replay, max_batch_size, max_waiting
+        TheanoPool.__init__(self, [function], *options)
+        (served,) = self._functions
+        parts = model, partial(_call_batch, self._scheduler, served), served.access
         super().__init__(*parts)
-        # It serves through the function's pool, and differs only in how a call is prepared.
-        shared = "_dispatcher", "_back_end", "_most_rows", "_most_waiting"
-        vars(self).update({name: vars(pool)[name] for name in shared})
-        plain, self._trainer = _Predictor(*parts), Trainer(model) if replay else None
-        self._prepare, self._plainly = partial(_prepare, plain, pool._copies), plain.predict
+        direct = DirectPredict(model) if served.access is self._reading else None
+        self._prepare = partial(_prepare, _Predictor(*parts), direct, self._theano)
+        self._trainer = Trainer(model, self._theano.real_calls) if replay else None
+        self._state_cells = cells_of(function.function).changed
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         """As `Model.predict`. All the batches of an array see the same weights."""
-        if self._pool._is_queued and (type(x) is self._direct.array or not _is_generator(x)):
-            return self._dispatcher.call_lazily(self._plainly, self._prepare, (x, *args), kwargs)
-        return self._plainly(x, *args, **kwargs)
+        job = self._prepare((x, *args), kwargs)
+        if not job.uses_replica and _is_generator(x):  # only its batches take a place in the pool
+            return super().predict(x, *args, **kwargs)
+        return self._scheduler.call(job)
 
     __call__ = predict
-
-    def predict_on_batch(self, x: Any) -> Any:
-        """As `Model.predict_on_batch`."""
-        return self._model_view(self._pool[0]).predict_on_batch(x)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """As `Model.evaluate`."""
@@ -181,27 +173,20 @@ class ModelPool(_Predictor, Pool[Any]):
     @contextmanager
     def session(self) -> Iterator[ModelSession]:
         """Lends the model with recurrent states that are private, and start from its own."""
-        pool = self._pool
-        with pool._session(lambda *place: place) as (seat, state):
+        with self._session() as session:
             # One prediction at a time, so that the batches of two do not interleave on its states.
-            access = AccessSet(pool._reading.reads.objects, (), [state], for_pool=True)
-            function = pool._callable(seat, state)
-            set_state = partial(pool._lender.call, seat, Replica.set_state, state)
-            cells = cells_of(pool._originals[0]).changed
-            reset = partial(_reset_states, self._model, cells, set_state)
-            yield ModelSession(self._model, function, access, self._direct, reset)
+            access = AccessSet(self._reading.reads.objects, (), [session], for_pool=True)
+            set_state = partial(session.use_copy, Replica.set_state)
+            reset = partial(_reset_states, self._model, self._state_cells, set_state)
+            yield ModelSession(self._model, self._functions[0].in_session(session), access, reset)
 
     def stats(self) -> dict[str, Any]:
         """As `FunctionPool.stats`. A reason that names an op also names its layer.
 
         With replay, each step of training counts as a call.
         """
-        stats, steps = super().stats(), Counter[Any](self._trainer.counts if self._trainer else ())
-        for name in ("calls", "batches"):
-            stats[name] += sum(steps.values())
-        stats["replayed"] += steps.pop(None, 0)
-        reasons = Counter[str]()
-        for reason, count in (steps + Counter(stats["not_replayed_because"])).items():
+        stats, reasons = super().stats(), Counter[str]()
+        for reason, count in stats["not_replayed_because"].items():
             reasons[with_layers(reason, self._model)] += count
         return stats | {"not_replayed_because": dict(reasons)}
 
@@ -211,10 +196,6 @@ class ModelPool(_Predictor, Pool[Any]):
             self._trainer.close()
         super().close()
 
-    def updating(self) -> Updating:
-        """No pool is using the weights inside this block, so they can change as one."""
-        return self._pool.updating()
-
     def reset_states(self) -> None:
         """Reset the model's own states. Open sessions keep theirs."""
         with self.updating():
@@ -223,14 +204,9 @@ class ModelPool(_Predictor, Pool[Any]):
 
 class ModelSession(_Predictor):
     def __init__(
-        self,
-        model: Any,
-        function: Any,
-        access: AccessSet,
-        direct: DirectPredict,
-        reset: Callable[[], None],
+        self, model: Any, function: Any, access: AccessSet, reset: Callable[[], None]
     ) -> None:
-        super().__init__(model, function, access, direct)
+        super().__init__(model, function, access)
         self._reset = reset
 
     def reset_states(self) -> None:

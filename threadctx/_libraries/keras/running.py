@@ -12,23 +12,24 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from threadctx._libraries.keras.training import step_for, view_with
 from threadctx._libraries.theano.functions import access_for
+from threadctx._libraries.theano.locking import call_with
 from threadctx._libraries.theano.snapshots import reading
 from threadctx._patching.patches import patch, replace, wrap
-from threadctx._serving.access import AccessSet, call_with, call_with_access, current_update
+from threadctx._serving.locks import AccessSet, call_with_access, current_update
 
 
 class _Run:
     """One call of `fit` or `evaluate`, or of their generator forms."""
 
-    def __init__(self, tally: _Tally, model: Any = None) -> None:
-        self.tally, self.model = tally, model
+    def __init__(self, totals: _Totals, model: Any = None) -> None:
+        self.totals, self.model = totals, model
         self.attributes: dict[str, Any] = {}  # a fit's own `history` and `stop_training`
 
 
 _runs: ContextVar[tuple[_Run, ...]] = ContextVar("threadctx runs", default=())
 
 
-class _Tally:
+class _Totals:
     """A model's metrics add up over batches in variables that all its runs share.
 
     So when a batch belongs to another run than the last, the totals are swapped.
@@ -41,14 +42,16 @@ class _Tally:
         self._put_aside: WeakKeyDictionary[_Run, list[tuple[Any, Any]]] = WeakKeyDictionary()
 
     def callers_run(self) -> _Run | None:
-        return next((run for run in _runs.get() if run.tally is self), None)
+        return next((run for run in _runs.get() if run.totals is self), None)
 
     def switch_to_caller(self, model: Any) -> None:
         """Call it under a grant of `access`."""
         run = self.callers_run() or self._no_run
         if run is self._owner:
             return
-        self._put_aside[self._owner] = [(each, each.get_value()) for each in _totals(model)]
+        self._put_aside[self._owner] = [
+            (each, each.get_value()) for each in _metric_variables(model)
+        ]
         self._owner = run
         for variable, value in self._put_aside.pop(run, ()):
             variable.set_value(value)
@@ -60,22 +63,24 @@ class _Tally:
         self._owner = self._no_run
 
 
-def _totals(model: Any) -> list[Any]:
+def _metric_variables(model: Any) -> list[Any]:
     if not hasattr(model, "_get_training_eval_metrics"):  # Keras 2.2
         return [variable for variable, _ in getattr(model, "metrics_updates", ())]
     return [variable for each in model._get_training_eval_metrics() for variable in each.weights]
 
 
-def _tally_of(model: Any) -> _Tally:
+def _totals_of(model: Any) -> _Totals:
     state = vars(model)
-    tally: _Tally = state.get("_threadctx_tally") or state.setdefault("_threadctx_tally", _Tally())
-    return tally
+    totals: _Totals = state.get("_threadctx_totals") or state.setdefault(
+        "_threadctx_totals", _Totals()
+    )
+    return totals
 
 
-def _access_of(function: Any, tally: _Tally | None) -> AccessSet:
-    """For one of a model's three functions. Its variables and the tally are taken together."""
+def _access_of(function: Any, totals: _Totals | None) -> AccessSet:
+    """For one of a model's three functions. Its variables and the totals are taken together."""
     if "_threadctx_access" not in vars(function):
-        scratch = tally.access.scratch.objects if tally else ()
+        scratch = totals.access.scratch.objects if totals else ()
         function._threadctx_access = access_for(function.function, scratch=scratch)
     access: AccessSet = function._threadctx_access
     return access
@@ -111,13 +116,13 @@ def guard_batches() -> None:
 def _batch(
     model: Any, function: Any, work: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    tally = _tally_of(model)
+    totals = _totals_of(model)
 
     def with_own_totals() -> Any:
-        tally.switch_to_caller(model)
+        totals.switch_to_caller(model)
         return work(*args, **kwargs)
 
-    access = _access_of(function, tally) if hasattr(function, "function") else tally.access
+    access = _access_of(function, totals) if hasattr(function, "function") else totals.access
     return call_with_access(access, with_own_totals)
 
 
@@ -128,7 +133,7 @@ def _on_batch(
         getattr(model, f"_make_{name}")()  # before the grant, which would keep predictions waiting
     function = getattr(model, name, None)
     if (step := step_for(model, function)) is not function:
-        _tally_of(model)  # so that the view shares it
+        _totals_of(model)  # so that the view shares it
         model = view_with(model, train_function=step)
     return _batch(model, function, method, model, *args, **kwargs)
 
@@ -136,20 +141,20 @@ def _on_batch(
 def _as_run(
     is_fit: bool, loop: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    tally = _tally_of(model)
-    if tally.callers_run():
+    totals = _totals_of(model)
+    if totals.callers_run():
         return loop(model, *args, **kwargs)
-    run = _Run(tally, model)
+    run = _Run(totals, model)
 
     def run_and_publish() -> Any:
         try:
             if is_fit:
-                tally.fits.add(run)
+                totals.fits.add(run)
             result = loop(model, *args, **kwargs)
         finally:
-            tally.fits.discard(run)
+            totals.fits.discard(run)
             vars(model).update(run.attributes)
-        call_with_access(tally.access, tally.publish, model)
+        call_with_access(totals.access, totals.publish, model)
         return result
 
     return call_with(_runs, (*_runs.get(), run), run_and_publish)
@@ -164,15 +169,15 @@ def _fit_loop(
 
 def _test_loop(loop: Callable[..., Any], model: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
     run = partial(_as_run, False, loop, model, partial(_batch, model, f, f), *args, **kwargs)
-    return _under_one_grant(f, _tally_of(model), kwargs, run)
+    return _under_one_lock(f, _totals_of(model), kwargs, run)
 
 
 def _predict_loop(loop: Callable[..., Any], model: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
-    return _under_one_grant(f, None, kwargs, partial(loop, model, f, *args, **kwargs))
+    return _under_one_lock(f, None, kwargs, partial(loop, model, f, *args, **kwargs))
 
 
-def _under_one_grant(
-    function: Any, tally: _Tally | None, options: dict[str, Any], loop: Callable[[], Any]
+def _under_one_lock(
+    function: Any, totals: _Totals | None, options: dict[str, Any], loop: Callable[[], Any]
 ) -> Any:
     """Hold one grant for the whole loop, so that all batches see the same weights.
 
@@ -180,12 +185,12 @@ def _under_one_grant(
     """
     if options.get("callbacks") or not hasattr(function, "function"):
         return loop()
-    return call_with_access(_access_of(function, tally), loop)
+    return call_with_access(_access_of(function, totals), loop)
 
 
 def _fits_of(model: Any) -> list[_Run]:
     """The caller's own fit of this model, if it is in one."""
-    return [run for run in _runs.get() if run.model is model and run in run.tally.fits]
+    return [run for run in _runs.get() if run.model is model and run in run.totals.fits]
 
 
 def _get_own(name: str, model: Any) -> Any:
@@ -199,7 +204,7 @@ def _set_own(name: str, model: Any, value: Any) -> None:
     """From outside, every fit can be stopped. Predictions clear the flag, but undo no stop."""
     fits = _fits_of(model)
     if not fits and name == "stop_training" and value:
-        fits = list(_tally_of(model).fits.copy())
+        fits = list(_totals_of(model).fits.copy())
     for values in (*(run.attributes for run in fits), vars(model)):
         values[name] = value
 
@@ -210,7 +215,7 @@ def _cells(variables: Any) -> list[Any]:
 
 def _set(variables: list[Any], write: Callable[..., None], /, *args: Any) -> None:
     for run in _runs.get():
-        if not set(variables).isdisjoint(_totals(run.model)):
+        if not set(variables).isdisjoint(_metric_variables(run.model)):
             _batch(run.model, None, write, *args)
             return
     call_with_access(AccessSet(changes=_cells(variables), overwrites=True), write, *args)

@@ -12,20 +12,20 @@ from threadctx._libraries.theano.pool.step import Step
 
 
 class Trainer:
-    """Keeps a replaying twin of the model's present train function."""
+    """Keeps a replaying duplicate of the model's present train function."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, counts: Counter[str | None]) -> None:
         self.model: Any = model
-        self.counts: Counter[str | None] = Counter()
+        self.counts = counts
         self._latest: tuple[Any, Any] = None, None
 
-    def twin_of(self, function: Any) -> Any:
+    def replaying(self, function: Any) -> Any:
         if (latest := self._latest)[0] is not function:
             with compile_lock:
                 if (latest := self._latest)[0] is not function:
-                    twin = copy.copy(function)
-                    twin.function = Step(function.function, self.counts)
-                    latest = self._latest = function, twin
+                    duplicate = copy.copy(function)
+                    duplicate.function = Step(function.function, self.counts)
+                    latest = self._latest = function, duplicate
         return latest[1]
 
     def close(self) -> None:
@@ -40,7 +40,7 @@ def step_for(model: Any, function: Any) -> Any:
     found = trainer.get()
     if found is None or found.model is not model or not hasattr(function, "function"):
         return function
-    return found.twin_of(function) if function is model.train_function else function
+    return found.replaying(function) if function is model.train_function else function
 
 
 def view_with(model: Any, **functions: Any) -> Any:

@@ -16,37 +16,26 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from threadctx._core import cuda_api, entries
-from threadctx._core.contexts import ContextRef, for_context
+from threadctx._driver import cuda_api
 from threadctx._libraries.pycuda.freeing import free_in_own_context, keep_for_ever
 from threadctx._libraries.pycuda.stack import MirroredStack
 from threadctx._patching.import_hook import around_import
 from threadctx._patching.patches import is_supported, patch
-from threadctx._scopes import registry
-from threadctx._scopes.adapter import Adapter, device_name
+from threadctx._scope import entries, registry
+from threadctx._scope.adapter import Adapter, device_name
+from threadctx._scope.contexts import ContextRef, for_context
 
 # Importing one of these makes a context current, unless the thread is in a scope.
 AUTOMATIC_CONTEXTS = ("pycuda.autoinit", "pycuda.autoprimaryctx")
 
 
-def answer_autoinit(pycuda: Any) -> None:
+def answer_autoinit() -> None:
     def run(name: str, execute: Callable[[], None]) -> None:
         import_module("pycuda.driver")
         registry.built_in("pycuda.driver").import_automatic_context(sys.modules[name], execute)
 
     for name in AUTOMATIC_CONTEXTS:
         around_import(name, partial(run, name))
-
-
-def note_callers_wrapper(library: Any) -> None:
-    """The workers then share it, and so the caller's buffers and cached kernels."""
-    registry.built_in("pycuda.driver").current_device()
-
-
-def before_repair(library: Any, emptying: bool) -> None:
-    """Stray entries, or with `emptying` all, are about to leave this thread's stack."""
-    if emptying:  # a thread that ends with entries on PyCUDA's stack aborts the process
-        registry.built_in("pycuda.driver").stack.clear()
 
 
 class PycudaAdapter(Adapter):
@@ -67,6 +56,12 @@ class PycudaAdapter(Adapter):
 
     def prepare(self) -> None:
         free_in_own_context(self.library, self._wrapper_of)
+
+    def _before_making_workers(self) -> None:
+        self.current_device()  # they then share the caller's wrapper, buffers and cached kernels
+
+    def _before_emptying_stack(self) -> None:
+        self.stack.clear()  # a thread that ends with entries on PyCUDA's stack aborts the process
 
     def _wrapper_of(self, handle: int) -> Any:
         chosen = self._lasting.get(for_context(handle))

@@ -15,10 +15,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from threadctx._core import cuda_api, entries
-from threadctx._core.errors import ThreadCtxError
-from threadctx._libraries.pycuda.stack import MirroredStack, owner_of
+from threadctx._driver import cuda_api
+from threadctx._errors import ThreadCtxError
+from threadctx._libraries.pycuda.stack import MirroredStack
 from threadctx._patching.patches import patch, replace, wrap
+from threadctx._scope import entries
 
 _POOLS = "DeviceMemoryPool", "PageLockedMemoryPool"
 _BUFFERS = "Array", "DeviceAllocation", "HostPointer", "IPCMemoryHandle", "PooledDeviceAllocation"
@@ -93,6 +94,6 @@ class _Freeing:
         if not isinstance(thing, (self._library.DeviceAllocation, self._pooled)):
             wrapper = vars(thing).get(_HOME)
             return None if hash(wrapper) == hash(current) else wrapper
-        handle = owner_of(int(thing))
+        handle = cuda_api.owner_of(int(thing))
         is_current = current is not None and current.handle == handle
         return None if handle is None or is_current else self._wrapper_of(handle)

@@ -1,9 +1,7 @@
 from collections.abc import Callable
 from typing import Any, final
 
-from threadctx._core.hooks import LibraryHook
-
-def owner_of(address: int) -> int | None: ...
+from threadctx._scope.library_hooks import LibraryHook
 
 @final
 class MirroredStack(LibraryHook):

@@ -3,23 +3,13 @@
 cimport cython
 from libc.stdint cimport uintptr_t
 
-from threadctx._core.cuda_api cimport (
-    CU_POINTER_ATTRIBUTE_CONTEXT, CUDA_SUCCESS, CUcontext, CUdeviceptr, api, check, peek,
-    push_if_alive,
-)
-from threadctx._core.hooks cimport LibraryHook, guard_thread_exit
+from threadctx._driver.cuda_api cimport CUcontext, check, peek, pop, pop_anyhow, push_if_alive
+from threadctx._scope.library_hooks cimport LibraryHook, guard_thread_exit
 
 
 cdef inline bint same_wrapper(object a, object b) except -1:
     # Equality compares the CUDA handle alone; the hash tells two wrappers of it apart.
     return a is b or (a is not None and b is not None and hash(a) == hash(b))
-
-
-def owner_of(CUdeviceptr address):
-    """The context that has memory at this address, or None."""
-    cdef CUcontext context = NULL
-    result = api.cuPointerGetAttribute(&context, CU_POINTER_ATTRIBUTE_CONTEXT, address)
-    return <uintptr_t>context or None if result == CUDA_SUCCESS else None
 
 
 @cython.final
@@ -41,7 +31,6 @@ cdef class MirroredStack(LibraryHook):
         self.chosen, self.any_wrapper, self.renew = chosen, any_wrapper, renew
 
     cdef object enter(self, CUcontext context, CUcontext previous):
-        cdef CUcontext popped
         guard_thread_exit()
         wrapper = self.chosen[0]
         below = self.top() if previous != NULL else None
@@ -53,7 +42,7 @@ cdef class MirroredStack(LibraryHook):
         self.push(wrapper)
         if self.renew is not None and not same_wrapper(self.top(), wrapper):
             if below is None:
-                check(api.cuCtxPopCurrent(&popped), "cuCtxPopCurrent")
+                pop()
             wrapper = self.renew()
             self.push(wrapper)
         return below, wrapper
@@ -83,19 +72,17 @@ cdef class MirroredStack(LibraryHook):
         return 0
 
     cdef int pop_aside(self) except -1:
-        cdef CUcontext popped
         self.push_decoy()
         self.pop_top()
         if self.top() is not None:
-            check(api.cuCtxPopCurrent(&popped), "cuCtxPopCurrent")
+            pop()
         return 0
 
     cdef int push_aside(self, object wrapper) except -1:
-        cdef CUcontext popped
         if self.top() is not None:
             self.push_decoy()
         self.push(wrapper)
-        return check(api.cuCtxPopCurrent(&popped), "cuCtxPopCurrent")
+        return pop()
 
     cdef int push_decoy(self) except -1:
         """Give PyCUDA an entry to pop, since it takes the driver's top entry for its own."""
@@ -126,4 +113,4 @@ cdef class MirroredStack(LibraryHook):
             finally:
                 self.leave(saved)
         finally:
-            api.cuCtxPopCurrent(&context)
+            pop_anyhow()

@@ -11,14 +11,14 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from threadctx._core import entries
-from threadctx._core.scope import Binding, binding_of
 from threadctx._libraries.tensorflow import sessions
 from threadctx._libraries.tensorflow.early import EarlyThreads
 from threadctx._libraries.tensorflow.numbering import logical_devices
 from threadctx._patching.patches import patch, wrap
-from threadctx._scopes.adapter import Adapter
-from threadctx._scopes.choices import with_libraries_on_cpu
+from threadctx._scope import entries
+from threadctx._scope.adapter import Adapter
+from threadctx._scope.choices import with_libraries_on_cpu
+from threadctx._scope.scope import Binding, binding_of
 
 _THIS_PROCESS = "/job:localhost/replica:0/task:0/device:"
 
@@ -185,6 +185,6 @@ def _follow_devices(block_class: Any, adapter: TensorflowAdapter) -> None:
 
 
 @patch("tensorflow", "starting the profiler")
-def notice_profiler(tensorflow: Any, give_way: Any) -> None:
+def notice_profiler(tensorflow: Any, wrapper: Any) -> None:
     """A watch gives up CUPTI first."""
-    wrap(tensorflow.profiler.experimental, "start", give_way("tensorflow"))
+    wrap(tensorflow.profiler.experimental, "start", wrapper)

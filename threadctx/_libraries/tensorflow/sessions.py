@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Collection
 from typing import Any
 
-from threadctx._core.errors import DeviceError
+from threadctx._errors import DeviceError
 
 # For each session, the GPU and the version of its graph that last passed.
 _passed: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()

@@ -18,7 +18,7 @@ from threadctx._libraries.theano import (
 )
 from threadctx._libraries.theano.graphs import contexts, parse_contexts
 from threadctx._patching.patches import is_supported
-from threadctx._scopes.adapter import Adapter
+from threadctx._scope.adapter import Adapter
 
 
 class TheanoAdapter(Adapter):
@@ -48,6 +48,15 @@ class TheanoAdapter(Adapter):
             functions.guard_calls()
             snapshots.read_whole_steps()
 
+    def _after_claim(self, binding: Any) -> None:
+        """A worker imports Theano before it claims, and its parent's guard kept that on the CPU."""
+        config = self.library.config
+        wants_gpu = (config.init_gpu_device or config.device).startswith("cuda")
+        if wants_gpu and binding.device is not None and not contexts():
+            from threadctx._libraries.theano.startup import use
+
+            use(binding)
+
 
 class BackEndAdapter(Adapter):
     """For theano.gpuarray, which may be imported long after Theano."""
@@ -65,12 +74,3 @@ class BackEndAdapter(Adapter):
 
     def describe(self) -> None:
         return None
-
-
-def start_claimed_gpu(theano: Any, binding: Any) -> None:
-    """A worker imports Theano before it claims, and its parent's guard kept that on the CPU."""
-    wants_gpu = (theano.config.init_gpu_device or theano.config.device).startswith("cuda")
-    if wants_gpu and binding.device is not None and not contexts():
-        from threadctx._libraries.theano.startup import use
-
-        use(binding)

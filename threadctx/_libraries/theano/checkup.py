@@ -5,7 +5,7 @@ from __future__ import annotations
 import subprocess
 import sys
 
-from threadctx._scopes.listing import PACKAGE_PARENT
+from threadctx._driver.listing import PACKAGE_PARENT
 
 _SECONDS = 300  # the first start compiles
 _CHILD = """

@@ -7,10 +7,9 @@ import sys
 from typing import Any
 
 from threadctx._libraries.theano.flags import localize_changes
-from threadctx._libraries.theano.wrappers import WithAccess
+from threadctx._libraries.theano.locking import AccessLock, WithAccess
 from threadctx._patching.patches import patch, replace
-from threadctx._scopes import registry
-from threadctx._serving.access import AccessLock
+from threadctx._scope import registry
 
 
 class CompileLock(AccessLock):

@@ -11,8 +11,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from threadctx._core import cuda_api
-from threadctx._core.errors import ThreadCtxError
+from threadctx._driver import cuda_api
+from threadctx._errors import ThreadCtxError
 
 _OLDEST_CUDA = 11
 

@@ -13,8 +13,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from threadctx._core import cuda_api
-from threadctx._core.errors import NoDriverError
+from threadctx._driver import cuda_api
+from threadctx._errors import NoDriverError
 from threadctx._libraries.theano import native
 from threadctx._libraries.theano.cuda_libraries import in_nvidia_packages
 from threadctx._libraries.theano.graphs import contexts

@@ -7,9 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from threadctx._core.calls import call_bound
-from threadctx._core.errors import ThreadCtxError
-from threadctx._core.scope import Binding, gpu_context
+from threadctx._errors import ThreadCtxError
 from threadctx._libraries.theano.graphs import (
     all_functions,
     all_nodes,
@@ -18,7 +16,9 @@ from threadctx._libraries.theano.graphs import (
     cuda_contexts_of,
 )
 from threadctx._patching.patches import patch, replace, wrap
-from threadctx._serving.access import AccessSet, call_with_access
+from threadctx._scope.calls import call_bound
+from threadctx._scope.scope import Binding, gpu_context
+from threadctx._serving.locks import AccessSet, call_with_access
 
 
 @patch("theano", "calling a function or its fn", essential=True)
@@ -34,10 +34,10 @@ def guard_calls() -> None:
 
 
 def _copy(copy: Any, function: Any, share_memory: bool = False, *args: Any, **kwargs: Any) -> Any:
-    twin = copy(function, share_memory, *args, **kwargs)
+    duplicate = copy(function, share_memory, *args, **kwargs)
     if share_memory:
-        twin._threadctx_memory = _memory_of(function)
-    return twin
+        duplicate._threadctx_memory = _memory_of(function)
+    return duplicate
 
 
 def _memory_of(function: Any) -> object:

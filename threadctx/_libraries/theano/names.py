@@ -6,13 +6,14 @@ import sys
 from contextvars import ContextVar
 from typing import Any, Optional
 
-from threadctx._core import cuda_api
-from threadctx._core.errors import ThreadCtxError
-from threadctx._core.scope import gpu_context
+from threadctx._driver import cuda_api
+from threadctx._errors import ThreadCtxError
 from threadctx._libraries.theano.compiling import compile_lock
 from threadctx._libraries.theano.graphs import contexts, is_cuda
+from threadctx._libraries.theano.locking import call_with
 from threadctx._patching.patches import patch, replace, wrap
-from threadctx._serving.access import call_with, call_with_access
+from threadctx._scope.scope import gpu_context
+from threadctx._serving.locks import call_with_access
 
 Name = Optional[str]  # None names the default context
 

@@ -7,13 +7,11 @@ from cpython.pycapsule cimport PyCapsule_GetName, PyCapsule_GetPointer
 from libc.stdint cimport uintptr_t
 from libc.string cimport memcpy
 
-from threadctx._core.cuda_api cimport (
-    CUcontext, CUdeviceptr, CUgraph, CUresult, CUstream, Driver, api, check, ensure_ready,
+from threadctx._driver.cuda_api cimport (
+    CUcontext, CUdeviceptr, CUresult, CUstream, Driver, api, check, ensure_ready,
 )
 
 import sys
-
-from threadctx._serving.graphs import BYTES_PER_NODE
 
 cdef extern from "gpuarray.h":
     ctypedef struct GaContext:
@@ -43,14 +41,13 @@ cdef extern from "recording.h":
 
     ctypedef struct RecordingState "Recording":
         GaContext *context
-        CUgraph graph
         char *inputs
-        size_t input_size, size, launches
+        size_t input_size, size
         List downloads
+        CUresult failure
 
     CUresult tc_recording_prepare(RecordingState *recording, GaContext *context, size_t input_size)
-    CUresult tc_recording_begin(RecordingState *recording)
-    CUresult tc_recording_end(RecordingState *recording)
+    RecordingState *tc_recording_swap(RecordingState *recording)
     void tc_recording_free(RecordingState *recording)
     int *tc_gpuarray_index_flag(GaContext *context)
     void tc_gpuarray_replace_stream(GaContext *context, CUstream stream)
@@ -125,14 +122,10 @@ def replace_stream(uintptr_t pointer, uintptr_t stream):
     tc_gpuarray_replace_stream(<GaContext *>pointer, <CUstream>stream)
 
 
-def can_record():
-    return api.cuGraphInstantiate != NULL
-
-
 @cython.final
 @cython.no_gc_clear
-cdef class Recording:
-    """A CUDA graph of one call in the GpuContext `context`. Its views do not keep it alive."""
+cdef class RecordedMemory:
+    """What a graph of one call in the GpuContext `context` uses. Its views do not keep it alive."""
 
     cdef RecordingState state
     cdef object context
@@ -146,20 +139,18 @@ cdef class Recording:
         if self.state.context != NULL and api.ready:  # not in a forked child
             tc_recording_free(&self.state)
 
-    def capture(self, work):
-        """Calls `work()`, whose GPU work is recorded and not done. Downloads give zeros."""
-        cdef CUresult ended
-        check(tc_recording_begin(&self.state), "cuStreamBeginCapture")
+    def collect(self, work):
+        """Calls `work()` while the context's stream is captured. Its downloads give zeros."""
+        cdef RecordingState *previous = tc_recording_swap(&self.state)
         try:
-            result = work()
+            work()
         finally:
-            ended = tc_recording_end(&self.state)
-        check(ended, "cuStreamEndCapture")
-        return result
+            tc_recording_swap(previous)
+        check(self.state.failure, "cuStreamEndCapture")
 
+    @property
     def size(self):
-        """About how many bytes it holds."""
-        return self.state.size + self.state.launches * BYTES_PER_NODE
+        return self.state.size
 
     def inputs(self):
         return PyMemoryView_FromMemory(self.state.inputs, self.state.input_size, PyBUF_WRITE)
@@ -174,8 +165,7 @@ cdef class Recording:
             found.append((<uintptr_t>each.host, memory))
         return found
 
-    def handles(self):
-        """The CUDA context, the stream, the graph, and the address of the flag for a bad index."""
-        cdef GaContext *context = self.state.context
-        return (<uintptr_t>context.cuda, <uintptr_t>context.stream, <uintptr_t>self.state.graph,
-                <uintptr_t>tc_gpuarray_index_flag(context))
+    def index_flag(self):
+        """One int, which a kernel sets if it meets a bad index."""
+        cdef int *flag = tc_gpuarray_index_flag(self.state.context)
+        return PyMemoryView_FromMemory(<char *>flag, sizeof(int), PyBUF_WRITE).cast("i")

@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any
 
-from threadctx._core import cuda_api, entries
-from threadctx._core.errors import ThreadCtxError
-from threadctx._core.scope import gpu_context
+from threadctx._driver import cuda_api
+from threadctx._errors import ThreadCtxError
 from threadctx._libraries.theano import names
 from threadctx._libraries.theano.graphs import (
     contexts,
@@ -18,9 +17,11 @@ from threadctx._libraries.theano.graphs import (
     is_cuda,
     is_on_gpu,
 )
+from threadctx._libraries.theano.locking import call_with
 from threadctx._libraries.theano.names import Name
 from threadctx._patching.patches import patch, wrap
-from threadctx._serving.access import call_with
+from threadctx._scope import entries
+from threadctx._scope.scope import gpu_context
 
 # The context of the model or function that is being worked on. It comes before the scope's.
 home: ContextVar[Name] = ContextVar("threadctx home")

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from threadctx._core import cuda_api, entries
-from threadctx._core.contexts import ContextRef
+from threadctx._driver import cuda_api
 from threadctx._libraries.theano import graphs, native, sharing
 from threadctx._patching.patches import is_supported
-from threadctx._scopes import registry
-from threadctx._scopes.adapter import Adapter
+from threadctx._scope import entries, registry
+from threadctx._scope.adapter import Adapter
+from threadctx._scope.contexts import ContextRef
 
 
 class PygpuAdapter(Adapter):

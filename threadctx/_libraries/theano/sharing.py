@@ -9,15 +9,15 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from threadctx._core import cuda_api
-from threadctx._core.calls import call_bound
-from threadctx._core.contexts import ContextRef, for_context
-from threadctx._core.errors import ThreadCtxError
-from threadctx._core.scope import gpu_context
+from threadctx._driver import cuda_api
+from threadctx._errors import ThreadCtxError
 from threadctx._libraries.theano import cuda_libraries, native
 from threadctx._libraries.theano.graphs import contexts, is_cuda
 from threadctx._patching.patches import patch, replace, require_supported, wrap
-from threadctx._scopes.adapter import device_name
+from threadctx._scope.adapter import device_name
+from threadctx._scope.calls import call_bound
+from threadctx._scope.contexts import ContextRef, for_context
+from threadctx._scope.scope import gpu_context
 
 _ABI = (3, 0)
 _SCHEDULES = {"single": 1, "multi": 4}  # CU_CTX_SCHED_SPIN, CU_CTX_SCHED_BLOCKING_SYNC

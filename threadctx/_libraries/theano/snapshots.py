@@ -18,7 +18,7 @@ from weakref import WeakValueDictionary
 from threadctx._libraries.theano.graphs import Cell
 from threadctx._patching.patches import patch, replace, wrap
 from threadctx._pickling import ResultOf
-from threadctx._serving.access import AccessSet, call_with_access
+from threadctx._serving.locks import AccessSet, call_with_access
 
 
 class _Snapshot(list[Any]):
@@ -78,9 +78,9 @@ def _state_of_container(container: Any) -> dict[str, Any]:
 
 
 def _with_same_cell(container: Any) -> Any:
-    twin = object.__new__(type(container))
-    vars(twin).update(vars(container))
-    return twin
+    duplicate = object.__new__(type(container))
+    vars(duplicate).update(vars(container))
+    return duplicate
 
 
 def _reduce_function(function: Any) -> tuple[Any, ...]:
@@ -103,9 +103,9 @@ def _deep_copy(function: Any, memo: Any) -> Any:
     maker, containers, _, trusts_input = reading(
         cells, lambda: copy.deepcopy(_own_reduction(function)[1], memo)
     )
-    twin = maker.create(containers, trustme=True)
-    twin.trust_input = trusts_input
-    return twin
+    duplicate = maker.create(containers, trustme=True)
+    duplicate.trust_input = trusts_input
+    return duplicate
 
 
 def _keep_name(identify: Callable[..., Any], archive: Any, thing: Any) -> Any:

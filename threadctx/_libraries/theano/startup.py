@@ -9,14 +9,14 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from threadctx._core import cuda_api
-from threadctx._core.errors import DeviceError, ThreadCtxError
-from threadctx._core.scope import gpu_context
+from threadctx._driver import cuda_api
+from threadctx._errors import DeviceError, ThreadCtxError
+from threadctx._gpus import child_flags, children
 from threadctx._libraries.theano import cudnn, graphs, names
 from threadctx._libraries.theano.compiling import compile_lock
 from threadctx._libraries.theano.graphs import parse_contexts
-from threadctx._scopes import registry
-from threadctx._workers import child_flags, children
+from threadctx._scope import registry
+from threadctx._scope.scope import gpu_context
 
 
 def use(device: object = None, *, contexts: Mapping[str, object] | str | None = None) -> None:

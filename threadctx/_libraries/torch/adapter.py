@@ -5,10 +5,10 @@ from __future__ import annotations
 from itertools import chain
 from typing import Any
 
-from threadctx._core import cuda_api
-from threadctx._core.hooks import Exchange
+from threadctx._driver import cuda_api
 from threadctx._patching.patches import patch, wrap
-from threadctx._scopes.adapter import NOT_STARTED, Adapter, device_name
+from threadctx._scope.adapter import NOT_STARTED, Adapter, device_name
+from threadctx._scope.library_hooks import Exchange
 
 
 class TorchAdapter(Adapter):
@@ -84,6 +84,11 @@ class TorchAdapter(Adapter):
             self._streams[stream] = _OnStream(self.library.cuda, stream)
         return self._streams.get(stream)
 
+    def _stream_affinity(self) -> object:
+        """PyTorch lends each thread a cuBLAS handle, with a workspace on each stream."""
+        cuda = self.library.cuda
+        return cuda.current_blas_handle() if cuda.is_available() else None
+
 
 class _OnStream:
     """A reusable block on a private stream, which always returns to the default stream."""
@@ -100,12 +105,7 @@ class _OnStream:
         self._set(self._default)
 
 
-def blas_handle(torch: Any) -> int | None:
-    """PyTorch lends each thread a cuBLAS handle, with a workspace on each stream."""
-    return torch.cuda.current_blas_handle() if torch.cuda.is_available() else None
-
-
 @patch("torch", "starting the profiler")
-def notice_profiler(torch: Any, give_way: Any) -> None:
+def notice_profiler(torch: Any, wrapper: Any) -> None:
     """A watch gives up CUPTI first."""
-    wrap(torch.autograd.profiler.profile, "_prepare_trace", give_way("torch"))
+    wrap(torch.autograd.profiler.profile, "_prepare_trace", wrapper)

@@ -1,8 +1,8 @@
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, Final, final
 
 @final
-class Call:
+class TorchCall:
     def __init__(self, device_type: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
     spec: Final[Any]
     key: Final[Hashable | None]
@@ -12,5 +12,10 @@ class Call:
     autocast: Final[Any]
     leaves: Final[list[Any]]
     rows: Final[int]
-    obstacle: Final[str | None]
+    skip_reason: Final[str | None]
     is_mixed: Final[bool]
+    uses_replica: Final[bool]
+
+def replay_from_host(
+    launcher: Any, calls: Sequence[TorchCall], spec: Any, dtypes: list[Any]
+) -> list[Any]: ...

@@ -2,21 +2,23 @@
 
 cimport cython
 
-from threadctx._libraries.torch.trees cimport Tree
+from threadctx._libraries.torch.trees cimport Tree, rebuild
 
 import torch
 
 cdef object autocast_is_on = torch.is_autocast_enabled, autocast_dtype = torch.get_autocast_dtype
-cdef object CPU = torch.device("cpu")
+cdef object CPU = torch.device("cpu"), from_numpy = torch.from_numpy
 
 
 @cython.final
-cdef class Call:
+cdef class TorchCall:
     """`home` is the device of its tensors, and `stream` the caller's there unless it is the default.
 
     `layout` has all that a recording depends on, but for the number of rows. It is also the `key`
-    if the tensors have rows. `obstacle` says why the call can be neither joined nor replayed.
+    if the tensors have rows. `skip_reason` says why the call can be neither joined nor replayed.
     """
+
+    uses_replica = True
 
     def __init__(self, str device_type, tuple args, dict kwargs):
         cdef Tree tree = Tree((args, kwargs), False)
@@ -30,13 +32,13 @@ cdef class Call:
             if self.home is None or self.home is CPU:
                 self.home = device
         if self.home is None:
-            self.obstacle = "it has no tensor among its arguments"
+            self.skip_reason = "it has no tensor among its arguments"
             return
         if self.home is not CPU:
             self.stream = follow_callers_stream(self.home, self.leaves)
         if tree.oddity is not None or self.is_mixed:
             what = "tensors on several devices" if self.is_mixed else f"a {tree.oddity}"
-            self.obstacle = f"it has {what} among its arguments"
+            self.skip_reason = f"it has {what} among its arguments"
             return
         shapes = [tuple(leaf.shape) for leaf in self.leaves]
         for shape in shapes:
@@ -58,3 +60,17 @@ cdef object follow_callers_stream(device, list leaves):
         if leaf.device == device:
             leaf.record_stream(default)
     return own
+
+
+def replay_from_host(launcher, calls, spec, list dtypes):
+    """The result of each call. `dtypes` has that of each output which NumPy lacks, or None."""
+    cdef TorchCall call
+    cdef list held = [], given = []
+    for call in calls:
+        held.append([leaf if leaf.is_contiguous() else leaf.contiguous() for leaf in call.leaves])
+        given.append((call.rows, [(leaf.data_ptr(), leaf.nbytes) for leaf in held[-1]]))
+    return [
+        rebuild(spec, [
+            from_numpy(array) if dtype is None else from_numpy(array).view(dtype)
+            for array, dtype in zip(arrays, dtypes)])
+        for arrays in launcher.run(given)]

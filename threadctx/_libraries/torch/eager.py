@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from threadctx._core.scope import gpu_context
-from threadctx._libraries.torch.arguments import Call
+from threadctx._libraries.torch.arguments import TorchCall
 from threadctx._libraries.torch.trees import Tree, rebuild
-from threadctx._serving.back_end import NotJoined
+from threadctx._scope.scope import gpu_context
+from threadctx._serving.backend import NotJoined
 
 NO_ROWS = "it does not return a row for each input"
 _ROUNDING = {"cpu": 1e-4, "cuda": 2.5e-3}  # of the largest value; a GPU may use TF32
@@ -38,7 +38,7 @@ def settings(autocast: Any, device: Any, *others: Any) -> Iterator[None]:
         yield
 
 
-def join(calls: Sequence[Call], size: int, device: Any) -> list[Any]:
+def join(calls: Sequence[TorchCall], size: int, device: Any) -> list[Any]:
     """Their tensors on `device`, with `size` rows. Padding repeats the first."""
     first = calls[0]
     if len(calls) == 1:
@@ -51,7 +51,7 @@ def join(calls: Sequence[Call], size: int, device: Any) -> list[Any]:
     ]
 
 
-def forward(module: Any, call: Call, inputs: list[Any]) -> Any:
+def forward(module: Any, call: TorchCall, inputs: list[Any]) -> Any:
     args, kwargs = rebuild(call.spec, inputs)
     return module(*args, **kwargs)
 
@@ -60,7 +60,7 @@ def has_rows(leaves: Iterable[Any], size: int) -> bool:
     return all(leaf.shape[:1] == (size,) for leaf in leaves)
 
 
-def split(calls: Sequence[Call], size: int, result: Any, device: Any) -> list[Any]:
+def split(calls: Sequence[TorchCall], size: int, result: Any, device: Any) -> list[Any]:
     """For a result that nothing will overwrite."""
     call = calls[0]
     if len(calls) == 1 and call.home in (None, device) and call.stream is None:
@@ -73,7 +73,9 @@ def split(calls: Sequence[Call], size: int, result: Any, device: Any) -> list[An
     return hand_out(calls, tree.spec, tree.leaves, must_copy=False)
 
 
-def hand_out(calls: Sequence[Call], spec: Any, leaves: list[Any], *, must_copy: bool) -> list[Any]:
+def hand_out(
+    calls: Sequence[TorchCall], spec: Any, leaves: list[Any], *, must_copy: bool
+) -> list[Any]:
     home, start = calls[0].home, 0
     if len(calls) == 1:
         parts = [[leaf.to(home, copy=must_copy) for leaf in leaves]]

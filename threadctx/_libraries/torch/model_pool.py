@@ -5,12 +5,11 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING, Any, overload
 
-from threadctx._core.errors import DeviceError, ThreadCtxError
-from threadctx._locks import ForkSafeLock
-from threadctx._scopes import registry, stream_calls
-from threadctx._scopes.targets import means_all, parse_many
+from threadctx._errors import DeviceError, ThreadCtxError
+from threadctx._scope import registry
+from threadctx._scope.targets import means_all, parse_many
 from threadctx._serving.pool import Pool, whole_number
-from threadctx._serving.spreading import spread
+from threadctx._serving.spreading import default_size, spread
 from threadctx._serving.updating import Updating
 
 if TYPE_CHECKING:
@@ -33,12 +32,9 @@ else:
 
     _Result = TypeVar("_Result")
 
-# Recordings on more streams than this do not run side by side, by CUDA's default.
-_REPLICAS_FOR_REPLAY = 8
-
 
 class ModelPool(Pool[_Result]):
-    """Serves a module to any number of threads and tasks. Call it as you would the module.
+    """Serves a module to any number of threads and tasks. TorchCall it as you would the module.
 
         pool = ModelPool(model.eval(), devices="all", replay=True, max_batch_size=64)
         scores = pool(**tokens)
@@ -97,10 +93,10 @@ class ModelPool(Pool[_Result]):
             )
         if torch.__version__ < "2.4":
             raise ThreadCtxError(f"ModelPool needs PyTorch 2.4 or later, not {torch.__version__}.")
-        from threadctx._libraries.torch.back_end import Modules, home_of, servable
+        from threadctx._libraries.torch.backend import TorchBackend, home_of, servable
 
         size = whole_number("size", size, 1)
-        most_rows = whole_number("max_batch_size", max_batch_size, 1) or 1
+        max_batch_size = whole_number("max_batch_size", max_batch_size, 1) or 1
         model = servable(model, replay)
         home = home_of(model)
         # "all" on a machine with no GPU means the CPU, so that one program runs anywhere.
@@ -110,10 +106,9 @@ class ModelPool(Pool[_Result]):
         if None in numbers and len(numbers) > 1:
             raise DeviceError("A pool runs on the CPU or on GPUs. Leave 'cpu' out of `devices`.")
         kind = "cpu" if None in numbers else "cuda"
-        self._modules = Modules(model, home, kind, replay, most_rows, len(numbers) > 1)
-        super().__init__(self._modules, max_batch_size, max_waiting)
-        size = size or len(gpus or [home]) * (_REPLICAS_FOR_REPLAY if self._modules.pads else 1)
-        spread(self._dispatcher, self._modules, gpus, size, ForkSafeLock())
+        self._torch = TorchBackend(model, home, kind, replay, max_batch_size, len(numbers) > 1)
+        super().__init__(self._torch, max_batch_size, max_waiting)
+        spread(self._scheduler, self._torch, gpus, size or default_size(gpus, self._torch.pads))
 
     def updating(self) -> Updating:
         """No call is running inside this block, and all later ones see what it has changed.
@@ -123,14 +118,10 @@ class ModelPool(Pool[_Result]):
             with pool.updating():
                 model.load_state_dict(weights)
         """
-        return _Updating(self._modules.updating)
+        return Updating(self._torch.updating, _join_default_stream)
 
 
-class _Updating(Updating):
-    def __exit__(self, *error: Any) -> None:
-        try:  # calls wait for the default stream alone
-            for library in registry.active():
-                for stream in filter(None, library.current_streams()):
-                    stream_calls.join_default(stream)
-        finally:
-            super().__exit__(*error)
+def _join_default_stream() -> None:
+    """Calls wait for that stream alone."""
+    for stream in registry.current_streams():
+        stream.join_default()

@@ -1,6 +1,6 @@
 """Records calls of a module as CUDA graphs, through the driver.
 
-PyTorch's own capture would make other threads' random ops fail. See docs/architecture.md.
+PyTorch's own capture would make other threads' random ops fail. See DESIGN.md.
 """
 
 from __future__ import annotations
@@ -16,31 +16,29 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 
-from threadctx._core import cuda_api
-from threadctx._core.scope import gpu_context
+from threadctx._driver import graphs, streams
 from threadctx._libraries.torch import eager, snapshots
-from threadctx._libraries.torch.arguments import Call
-from threadctx._libraries.torch.launching import Launcher, Staged
+from threadctx._libraries.torch.arguments import TorchCall, replay_from_host
+from threadctx._libraries.torch.device_module import DeviceModule
 from threadctx._libraries.torch.trees import Tree
-from threadctx._libraries.torch.twins import Twin
-from threadctx._scopes import stream_calls
-from threadctx._serving import graphs
-from threadctx._serving.back_end import NotJoined
+from threadctx._scope.scope import gpu_context
+from threadctx._serving.backend import NotJoined
+from threadctx._serving.replay.cache import NotRecorded
+from threadctx._serving.replay.launcher import Launcher
 
 _ALIGNMENT = 256
 
 # PyTorch keeps a cuBLAS workspace for good for each stream, so streams are used again.
-_spare_streams: dict[int, list[Any]] = {}
+_spare_streams: dict[int, list[streams.Stream]] = {}
 
 
-class NotRecorded(Exception):
-    """Its text is the reason."""
-
-
-def obstacle() -> str | None:
+def skip_reason(device_type: str) -> str | None:
     """Why nothing can be recorded in this process, or None."""
+    if device_type != "cuda":
+        return "the model is on the CPU"
     if not hasattr(torch._C, "_cuda_beginAllocateCurrentThreadToPool"):
         return "it needs PyTorch 2.8 or later"
     if not snapshots.sees_tensor_headers():
@@ -58,7 +56,10 @@ def _recorder(process: int) -> ThreadPoolExecutor:
 
 @contextmanager
 def _allocating_in(device: int, pool: Any) -> Iterator[None]:
-    """Each use must be matched by a release, after which PyTorch may free the pool."""
+    """Each use must be matched by a release, after which PyTorch may free the pool.
+
+    The public `use_mem_pool` will not do: dropping a MemPool while another is in use aborts.
+    """
     torch._C._cuda_beginAllocateCurrentThreadToPool(device, pool)
     try:
         yield
@@ -66,44 +67,48 @@ def _allocating_in(device: int, pool: Any) -> Iterator[None]:
         torch._C._cuda_endAllocateToPool(device, pool)
 
 
-def _take_stream(device: int) -> Any:
+def _take_stream(device: int) -> streams.Stream:
     if spare := _spare_streams.setdefault(device, []):
         return spare.pop()
-    stream = torch.cuda.ExternalStream(graphs.new_stream(for_recording=True), device)
+    stream = streams.new_stream(blocking=False, for_recording=True)
     # In a pool that is never released, the workspaces stay valid even if PyTorch drops them.
-    with torch.cuda.stream(stream), _allocating_in(device, torch.cuda.graph_pool_handle()):
+    with _on(stream), _allocating_in(device, torch.cuda.graph_pool_handle()):
         square = torch.ones(16, 16, device=device, dtype=torch.float32)
         torch.addmm(square[0], square @ square, square)
     return stream
 
 
+def _on(stream: streams.Stream) -> Any:
+    return torch.cuda.stream(torch.cuda.ExternalStream(stream.handle, stream.device))
+
+
 class Recording:
+    """With no `inputs`, it takes tensors from the CPU, and its own on the GPU are only scratch."""
+
     def __init__(
-        self, launcher: Launcher, twin: Twin, size: int, inputs: list[Any], outputs: Tree
+        self, launcher: Launcher, device: Any, size: int, inputs: list[Any], outputs: Tree
     ) -> None:
-        self._launcher, self._device, self._size = launcher, twin.device, size
-        self._inputs, self._spec, self._outputs = inputs, outputs.spec, outputs.leaves
+        self._launcher, self._device, self._size = launcher, device, size
+        self._inputs, self._spec, self.is_on_host = inputs, outputs.spec, not inputs
+        self._outputs = outputs.leaves if inputs else []
         self._has_rows = bool(outputs.leaves) and eager.has_rows(outputs.leaves, size)
-        self.is_on_host = False
-        self.held: list[object] = []  # all that the graph points into
+        self._dtypes = [None if _numpy_dtype(leaf) else leaf.dtype for leaf in outputs.leaves]
+        self.memory: list[Any] = []
+        self.held: list[object] = []  # what else the graph points into
 
-    def keep_on_host(self) -> None:
-        """Its tensors are only scratch then, which other recordings of the replica may share."""
-        self.is_on_host, self._inputs, self._outputs = True, [], []
-
-    def run(self, calls: Sequence[Call]) -> list[Any]:
+    def run(self, calls: Sequence[TorchCall]) -> list[Any]:
         if len(calls) > 1 and not self._has_rows:
             raise NotJoined(eager.NO_ROWS)
         if self.is_on_host:
-            return self._launcher.run(calls)
+            return replay_from_host(self._launcher, calls, self._spec, self._dtypes)
         with eager.settings(None, self._device, calls[0].home):
             for static, joined in zip(self._inputs, eager.join(calls, self._size, self._device)):
                 static.copy_(joined)
-            self._launcher.launch()
+            self._launcher.run([])
             return eager.hand_out(calls, self._spec, self._outputs, must_copy=True)
 
 
-class Studio:
+class GraphRecorder:
     """One replica's stream, and the memory that its recordings share, as they never run at once."""
 
     def __init__(self, device: int) -> None:
@@ -112,84 +117,95 @@ class Studio:
         self._pinned: graphs.PinnedMemory | None = None
         self.size = 0  # about how many bytes it has taken
 
-    def record(self, twin: Twin, calls: Sequence[Call], size: int) -> Recording:
+    def record(self, placed: DeviceModule, calls: Sequence[TorchCall], size: int) -> Recording:
         work = partial(
-            gpu_context(self._device)(stream_calls.relaxed), self._record, twin, calls, size
+            gpu_context(self._device)(streams.relaxed), self._record, placed, calls, size
         )
-        with twin.lock:
+        with placed.lock:
             return _recorder(os.getpid()).submit(contextvars.Context().run, work).result()
 
-    def _record(self, twin: Twin, calls: Sequence[Call], size: int) -> Recording:
+    def _record(self, placed: DeviceModule, calls: Sequence[TorchCall], size: int) -> Recording:
         device, call = self._device, calls[0]
         if self._stream is None:
             self._stream = _take_stream(device)
             weakref.finalize(self, _spare_streams[device].append, self._stream).atexit = False
         reserved = torch.cuda.memory_reserved(device)
         try:
-            with eager.settings(call.autocast, twin.device, call.home):
-                examples = eager.join(calls, size, twin.device)
+            with eager.settings(call.autocast, placed.device, call.home):
+                examples = eager.join(calls, size, placed.device)
                 torch.cuda.default_stream(device).synchronize()
-                with torch.cuda.stream(self._stream), _allocating_in(device, self._pool):
+                with _on(self._stream), _allocating_in(device, self._pool):
                     weakref.finalize(
                         self, torch._C._cuda_releasePool, device, self._pool
                     ).atexit = False
                     try:
-                        return self._capture(twin, call, size, examples)
+                        return self._capture(placed, call, size, examples)
                     finally:
                         self._stream.synchronize()
         finally:
             self.size += max(torch.cuda.memory_reserved(device) - reserved, 0)
 
-    def _capture(self, twin: Twin, call: Call, size: int, examples: list[Any]) -> Recording:
+    def _capture(
+        self, placed: DeviceModule, call: TorchCall, size: int, examples: list[Any]
+    ) -> Recording:
         inputs = [each.clone(memory_format=torch.contiguous_format) for each in examples]
         # Once for real: a library may set itself up for a new stream, shape or thread.
-        outputs = _outputs(twin, call, inputs)
-        is_on_host, handle = call.home.type == "cpu", self._stream.cuda_stream
-        tensors = [*inputs, *outputs.leaves] if is_on_host else []
-        addresses, layouts = self._pin(tensors), _layouts(outputs)
-        staged = [Staged(address, tensor) for address, tensor in zip(addresses, tensors)]
-        trees, count = [outputs], len(inputs)
-        del tensors, outputs
+        stream, is_on_host = self._stream, call.home.type == "cpu"
+        trees = [_outputs(stream, placed, call, inputs)]
+        layouts, count = _layouts(trees[0]), len(inputs)
+        staged = self._stage([*inputs, *trees[0].leaves] if is_on_host else [])
 
         def work() -> None:
             trees.clear()
-            for address, tensor in zip(addresses[:count], inputs):
-                graphs.copy(tensor.data_ptr(), address, tensor.nbytes, handle)
-            trees.append(_outputs(twin, call, inputs))
+            for array, tensor in zip(staged[:count], inputs):
+                stream.upload(tensor.data_ptr(), array.ctypes.data, tensor.nbytes)
+            trees.append(_outputs(stream, placed, call, inputs))
             if _layouts(trees[0]) != layouts:
                 raise NotRecorded("it returns something else when it is recorded")
-            for address, leaf in zip(addresses[count:], trees[0].leaves):
+            for array, leaf in zip(staged[count:], trees[0].leaves):
                 whole = leaf.contiguous()
-                graphs.copy(address, whole.data_ptr(), whole.nbytes, handle)
+                stream.download(array.ctypes.data, whole.data_ptr(), whole.nbytes)
 
-        graph = graphs.Graph(handle, work)
-        self.size += graph.size
-        context = cuda_api.current_context() or 0
-        launcher = Launcher(
-            context, handle, graph.handle, size, staged[:count], staged[count:], trees[0].spec
+        graph = graphs.Graph(stream, work)
+        launcher = Launcher(graph, streams.DEFAULT_STREAM, staged[:count], staged[count:], size)
+        recording = Recording(
+            launcher, placed.device, size, [] if is_on_host else inputs, trees.pop()
         )
-        recording = Recording(launcher, twin, size, inputs, trees.pop())
-        recording.held += graph, self._pinned, self, twin.snapshot
-        if is_on_host:
-            recording.keep_on_host()
+        recording.memory += graph, self
+        recording.held.append(placed.snapshot)
         return recording
 
-    def _pin(self, tensors: list[Any]) -> list[int]:
+    def _stage(self, tensors: list[Any]) -> list[Any]:
+        """An array like each tensor, in pinned memory."""
         sizes = (-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors)
         *offsets, total = accumulate(sizes, initial=0)
         if self._pinned is None or self._pinned.size < total:
             last = self._pinned.size if self._pinned else 0
-            self._pinned = graphs.PinnedMemory(max(total, 2 * last))
+            self._pinned = graphs.PinnedMemory(self._stream, max(total, 2 * last))
             self.size += self._pinned.size
-        return [self._pinned.address + offset for offset in offsets]
+        return [
+            np.ndarray(
+                each.shape, _numpy_dtype(each) or f"i{each.element_size()}", self._pinned, at
+            )
+            for each, at in zip(tensors, offsets)
+        ]
 
 
-def _outputs(twin: Twin, call: Call, inputs: list[Any]) -> Tree:
-    with graphs.in_green_context():
-        tree = Tree(eager.forward(twin.module, call, inputs), True)
+def _numpy_dtype(tensor: Any) -> str | None:
+    try:
+        return str(torch.empty(0, dtype=tensor.dtype, device="cpu").numpy().dtype)
+    except TypeError:  # such as bfloat16
+        return None
+
+
+def _outputs(
+    stream: streams.Stream, placed: DeviceModule, call: TorchCall, inputs: list[Any]
+) -> Tree:
+    # cuDNN adds streams of its own to a capture, which it makes in the current context.
+    tree = Tree(stream.call_in_context(eager.forward, placed.module, call, inputs), True)
     if tree.oddity:
         raise NotRecorded(f"it returns a {tree.oddity}")
-    if any(leaf.device != twin.device for leaf in tree.leaves):
+    if any(leaf.device != placed.device for leaf in tree.leaves):
         raise NotRecorded("it returns a tensor that is not on its GPU")
     if any(leaf.is_complex() or leaf.is_neg() for leaf in (*inputs, *tree.leaves)):
         raise NotRecorded("it takes or returns complex numbers")

@@ -18,11 +18,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from threadctx._serving.guards import Guards
+from threadctx._libraries.torch.guards import Guards
 
 Code = Mapping[types.CodeType, dict[str, Any]]  # the code that has run, with its globals
 
-_MOST_OBJECTS, _MOST_HOST_BYTES = 200_000, 4 << 20
+_MAX_OBJECTS, _MAX_HOST_BYTES = 200_000, 4 << 20
 # In a tensor's C++ object, these bytes hold its storage, sizes, strides, offset, dtype and device.
 _HEADER_START, _HEADER_SIZE = 16, 160
 _ADDRESS_START, _ADDRESS_SIZE = 16, 8  # in a storage's, these hold the address of its data
@@ -93,7 +93,7 @@ class Snapshot:
             name, value = self._unvisited.popleft()
             if type(value) in _CONSTANTS or id(value) in self._seen:
                 continue
-            if len(self._seen) > _MOST_OBJECTS:
+            if len(self._seen) > _MAX_OBJECTS:
                 self.blind_spot = f"it holds too many Python objects to guard, as in {name}"
                 self._unvisited.clear()
             else:
@@ -239,7 +239,7 @@ class Snapshot:
             self._guards.add_probe(name, lambda: (array.shape, array.dtype, array.tobytes()))
 
     def _has_room(self, name: str, size: int) -> bool:
-        if self._host_bytes + size > _MOST_HOST_BYTES:
+        if self._host_bytes + size > _MAX_HOST_BYTES:
             self.blind_spot = f"{name} is too large an array on the host to compare on each call"
             return False
         self._host_bytes += size

@@ -8,8 +8,9 @@ from itertools import count
 
 import numpy as np
 import pytest
-from support import cuda, import_theano
+from support import cuda, import_theano, wait_until
 from support.backends import hammer
+from support.faults import break_gpus, mend_gpus
 from support.placement import floats, gpu_of
 
 from threadctx import DeviceError, ThreadCtxError, gpu_context
@@ -240,3 +241,19 @@ def test_checking_modes_work_or_are_refused():
     pool = FunctionPool(theano.function([x], y, mode=mode), 1, replay=True)
     counts = [(pool(eye), len(seen))[1] for _ in range(6)]
     assert counts == [counts[0] * n for n in range(1, 7)] != [0] * 6
+
+
+@pytest.mark.simulated_gpus(3)
+@pytest.mark.parametrize("replay", [False, True])
+def test_it_needs_no_size_and_takes_back_a_gpu_that_recovers(replay):
+    theano = import_theano("device=cuda0")
+    weights, x = theano.shared(floats(4, 4)), theano.tensor.fmatrix()
+    break_gpus(2)
+    pool = FunctionPool(theano.function([x], x.dot(weights)), devices="all", replay=replay)
+    assert (len(pool._scheduler.slots), list(pool.stats()["devices"])) == (2 + 14 * replay, [0, 1])
+    weights.set_value(floats(4, 4, seed=1))
+    mend_gpus(2)
+    wait_until(lambda: len(pool._scheduler.slots) == 3 + 21 * replay)
+    for _ in range(15):
+        np.testing.assert_allclose(pool(floats(1, 4)), floats(1, 4) @ floats(4, 4, seed=1), 1e-5)
+    assert pool.stats()["devices"] == {0: 5, 1: 5, 2: 5}

@@ -5,6 +5,7 @@ import os
 import threading
 import warnings
 from functools import reduce
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,8 +14,10 @@ from support.backends import CPU, OPENCL, hammer, start
 from support.placement import floats
 
 from threadctx import ForkError, devices, gpu_context
-from threadctx._libraries.theano.pool import copies, recordable
-from threadctx._serving import graphs
+from threadctx._driver import graphs
+from threadctx._libraries.theano.pool import recordable, replica_contexts
+from threadctx._libraries.theano.pool.refill import Refill
+from threadctx._serving.replay import cache
 from threadctx.integrations.theano import FunctionPool
 from threadctx.testing import inject_error
 
@@ -127,7 +130,9 @@ def test_sessions_keep_their_state(theano):
 
 
 @pytest.mark.any_gpu
-def test_each_session_starts_from_the_real_state_as_it_is_then(theano):
+def test_each_session_starts_from_the_real_state_as_it_is_then(theano, monkeypatch):
+    refills, play = [], Refill.play
+    monkeypatch.setattr(Refill, "play", lambda self: play(self) and not refills.append(1))
     x, state = theano.tensor.fmatrix(), theano.shared(floats(4, 4) / 2)
     step = theano.function([x], x.dot(state), updates=[(state, state.dot(x))])
     pool, matrix = FunctionPool(step, 1, replay=True), floats(4, 4, seed=1) / 2
@@ -145,7 +150,7 @@ def test_each_session_starts_from_the_real_state_as_it_is_then(theano):
                 np.testing.assert_allclose(call(matrix), matrix @ start, rtol=1e-5)
                 np.testing.assert_allclose(call(matrix), matrix @ start @ matrix, rtol=1e-5)
         np.testing.assert_array_equal(state.get_value(), start)
-    assert pool._lender.copies[0]._refill._replays.launched > 56
+    assert len(refills) > 56
 
 
 @pytest.mark.real_gpu
@@ -244,7 +249,7 @@ def test_graphs_that_would_fool_a_recording_run_the_ordinary_way(theano, real):
 @pytest.mark.any_gpu
 def test_a_recording_is_checked_before_it_is_trusted(theano, monkeypatch):
     x, weights = theano.tensor.fmatrix(), theano.shared(floats(4, 4))
-    monkeypatch.setattr("threadctx._libraries.theano.pool.recordable.obstacle", lambda _: None)
+    monkeypatch.setattr("threadctx._libraries.theano.pool.recordable.skip_reason", lambda _: None)
     monkeypatch.setattr(
         "threadctx._libraries.theano.pool.recordable.is_only_uploaded", lambda _: True
     )
@@ -271,8 +276,8 @@ def test_recordings_are_bounded_and_do_not_thrash(product):
         agree(pool, product, *(x for count in range(420, 480) for x in rows(count, 3)))
     assert (recorded(), pool.stats()["replayed"]) == (60, 180)
 
-    eight = 8.5 * (64 << 10) + 8 * graphs.BYTES_PER_NODE  # each has a slab of pinned memory
-    copies.SHARE_FOR_RECORDINGS = eight / devices()[0].total_memory
+    eight = 8.5 * (64 << 10) + 8 * 4 * graphs.BYTES_PER_NODE  # a pinned slab and 4 nodes each
+    cache.SHARE_OF_MEMORY = eight / devices()[0].total_memory
     pool = FunctionPool(product, 1, replay=True)
     for count in range(1, 10):
         agree(pool, product, *rows(count, 3), *rows(1, 1))
@@ -442,7 +447,7 @@ def test_another_thread_may_synchronize_while_a_copy_records(product):
         return call(function, *args, **kwargs)
 
     pool, waits = FunctionPool(product, 1, replay=True), []
-    own = pool._lender.copies[0]._own_contexts
+    own = pool._scheduler.slots[0].replica._own_contexts
     call, own.call = own.call, synchronize_and_call
     agree(pool, product, *rows(1, 5))
     assert (waits, pool.stats()["replayed"]) == ([0] * 4, 2)
@@ -455,7 +460,9 @@ def test_block_sparse_ops_are_not_recorded(theano):
     h, indexes = theano.tensor.ftensor3(), theano.tensor.lmatrix()
     y = gpu_sparse_block_gemv(h, theano.shared(floats(2, 2, 3, 3)), h, indexes, indexes)
     function = theano.function([h, indexes], y.transfer("cpu"))
-    assert recordable.obstacle(function) == "GpuSparseBlockGemv is not known to be safe to record"
+    assert (
+        recordable.skip_reason(function) == "GpuSparseBlockGemv is not known to be safe to record"
+    )
 
 
 @pytest.mark.real_gpu
@@ -484,10 +491,10 @@ def test_a_write_on_the_default_stream_inside_updating_is_seen(theano, product, 
 
 @pytest.mark.simulated_gpus(1)
 def test_updating_waits_for_the_default_stream(theano, product, monkeypatch):
-    from threadctx._scopes import stream_calls
 
     pool, waits = FunctionPool(product, 1, replay=True), []
-    monkeypatch.setattr(stream_calls, "finish", waits.append)
+    default = SimpleNamespace(synchronize=lambda: waits.append(0))
+    monkeypatch.setattr(replica_contexts, "DEFAULT_STREAM", default)
     pool(floats(1, 4))
     with pool.updating():
         pool(floats(1, 4))

@@ -66,7 +66,7 @@ def test_each_safe_op(has_cudnn, real):
     use("cuda0")
     seen = set()
     for function in graphs(import_theano(), has_cudnn):
-        assert recordable.obstacle(function) is None
+        assert recordable.skip_reason(function) is None
         seen |= {type(node.op).__name__ for node in all_nodes(function)}
         if real:
             with FunctionPool(function, 1, replay=True) as pool:

@@ -22,8 +22,8 @@ def test_a_counter_a_decaying_rate_and_a_running_total(backend):
     changed = {weights: weights - rate * x.T.dot(product), count: count + 1, total: new_total}
     function = theano.function([x], [new_total], updates=list(changed.items()))
     stages, first = Stages(function), [each.get_value() for each in changed]
-    assert recordable.obstacle(function) is not None
-    assert backend == "opencl" or recordable.obstacle(stages.middle) is None
+    assert recordable.skip_reason(function) is not None
+    assert backend == "opencl" or recordable.skip_reason(stages.middle) is None
 
     def in_stages(rows):
         values = stages.values_for([rows])

@@ -1,17 +1,16 @@
-"""Makes a pool's copies, and spreads them over its GPUs."""
+"""Makes a pool's copies, each on the GPU that it is given."""
 
 from __future__ import annotations
 
 import functools
-import gc
 import os
 import warnings
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
-from threadctx._core import cuda_api
-from threadctx._core.errors import ThreadCtxError
-from threadctx._core.scope import gpu_context
+from threadctx._driver import cuda_api, graphs
+from threadctx._errors import ThreadCtxError
 from threadctx._libraries.theano import native
 from threadctx._libraries.theano.compiling import compile_lock
 from threadctx._libraries.theano.functions import binding_for
@@ -26,11 +25,11 @@ from threadctx._libraries.theano.pool.memory import cannot_serve, gpu_refusals, 
 from threadctx._libraries.theano.pool.mirror import Mirror
 from threadctx._libraries.theano.pool.replica import Replica
 from threadctx._libraries.theano.pool.replica_contexts import ReplicaContexts, share_stream
-from threadctx._scopes.targets import parse_many
-from threadctx._serving.access import AccessSet, call_with_access
-from threadctx._serving.admission import SHARE_FOR_RECORDINGS
-from threadctx._serving.lending import Lender
-from threadctx._workers.dealing import RoundRobin
+from threadctx._scope.scope import Binding, gpu_context
+from threadctx._scope.targets import parse_many
+from threadctx._serving.locks import AccessSet, call_with_access
+from threadctx._serving.replay.cache import budget_on
+from threadctx._serving.spreading import assign, default_size
 
 _DEFAULT_CONNECTIONS = 8
 
@@ -51,58 +50,14 @@ def needs_of(functions: list[Any]) -> Needs:
     return Needs(contexts, bool(direct), tied)
 
 
-def make_lender(
-    functions: list[Any],
-    reading: AccessSet,
-    size: int,
-    devices: object,
-    private_streams: bool,
-    replay: bool,
-) -> Lender:
-    contexts, needs_cudnn, tied = needs = needs_of(functions)
-    if private_streams and tied:
-        raise ThreadCtxError(
-            f"private_streams cannot serve a graph with {tied}: solver, FFT and other such handles "
-            "belong to Theano's own context. Leave private_streams off."
-        )
-    private = bool(contexts) and not tied and (private_streams or replay)
-    obstacles = [
-        (obstacle_in_set_up(each, needs) or recordable.obstacle(each))
-        if replay
-        else "replay is off"
-        for each in functions
-    ]
-    gpus = _deal(devices, size, contexts)
-    modes = {type(function.maker.mode).__name__ for function in functions}
-    if "NanGuardMode" in modes and (private or set(gpus) != {None}):
-        raise ThreadCtxError(
-            "NanGuardMode checks arrays in Theano's own context, which copies with `devices`, "
-            "`private_streams` or `replay` do not use. Leave those out, or use the usual mode."
-        )
-    if private:
-        _check_connections(max(map(gpus.count, gpus)))
-    budget = recording_budget(contexts, max(map(gpus.count, gpus)) * len(functions))
-    builder = _Builder(functions, contexts, private, needs_cudnn, obstacles, budget)
-    replicas = builder.build(gpus, reading)
-    for replica, own in zip(replicas, gpus):
-        replica.siblings = [each for each, gpu in zip(replicas, gpus) if gpu == own]
-    one_stream = len(contexts) == 1 and not private and len(set(gpus)) == 1
-    return Lender(replicas, gpus, reading, one_stream)
-
-
-def recording_budget(contexts: list[Any], sharers: int) -> int:
-    """The bytes for one function's recordings on one copy."""
-    return int(contexts[0].total_gmem * SHARE_FOR_RECORDINGS / sharers) if contexts else 0
-
-
-def obstacle_in_set_up(function: Any, needs: Needs) -> str | None:
+def set_up_skip_reason(function: Any, needs: Needs) -> str | None:
     """Why it cannot be replayed, whatever its graph does."""
     contexts, _, tied = needs
     if len(contexts) != 1:
         return "it does not run on one CUDA GPU"
     if tied:
         return f"{tied} must use Theano's own stream"
-    if not native.can_record() or len(native.streams(contexts[0].ptr)) > 1:
+    if not graphs.are_supported() or len(native.streams(contexts[0].ptr)) > 1:
         return "it needs CUDA 11.4 or later, and gpuarray.single_stream=True"
     if not hasattr(function.fn, "storage_map"):
         return "it needs one of Theano's usual linkers, such as cvm"
@@ -128,17 +83,15 @@ def _say_once(limit: int) -> None:
         f"Only {limit} of this pool's streams can work on a GPU at once. For more, set "
         "CUDA_DEVICE_MAX_CONNECTIONS=32 before CUDA starts.",
         RuntimeWarning,
-        stacklevel=5,
+        stacklevel=6,
     )
 
 
-def _deal(devices: object, size: int, contexts: list[Any]) -> list[int | None]:
-    """The GPU of each copy; None for where the function is."""
-    if devices is None:
-        return [None] * size
-    gpus = [binding.device for binding in parse_many(devices)]
-    if not contexts and set(gpus) == {None}:
-        return [None] * size
+def _gpus_for(devices: object, contexts: list[Any]) -> list[Binding] | None:
+    """None for where the function is."""
+    gpus = [] if devices is None else [binding.device for binding in parse_many(devices)]
+    if devices is None or (not contexts and set(gpus) == {None}):
+        return None
     if None in gpus:
         raise ThreadCtxError(
             "A pool cannot have copies on the CPU and on a GPU. Leave 'cpu' out of `devices`."
@@ -151,60 +104,103 @@ def _deal(devices: object, size: int, contexts: list[Any]) -> list[int | None]:
         )
     for gpu in filter(None, gpus):
         cuda_api.primary_is_active(gpu)  # raises for a GPU that does not exist
-    dealer, home = RoundRobin(list(map(gpu_context, gpus))), gpu_context(contexts[0]).device
-    dealt = (dealer.working(dealer.deal()).device for _ in range(size))
-    return [None if gpu == home else gpu for gpu in dealt]
+    return list(map(gpu_context, gpus))
 
 
-class _Builder:
+class CopyMaker:
+    """Checks a pool's options. Its `gpus` and `size` say which copies to make."""
+
     def __init__(
         self,
         functions: list[Any],
-        contexts: list[Any],
-        private: bool,
-        needs_cudnn: bool,
-        obstacles: list[str | None],
-        budget: int,
+        reading: AccessSet,
+        size: int | None,
+        devices: object,
+        private_streams: bool,
+        replay: bool,
     ) -> None:
-        self._needs_cudnn, self._obstacles, self._budget = needs_cudnn, obstacles, budget
-        self._functions, self._contexts, self._private = functions, contexts, private
-        self._binding = next(filter(None, map(binding_for, functions)), None)
-        self._working_on = self._binding.device if self._binding else None
-
-    def build(self, gpus: list[int | None], reading: AccessSet) -> list[Replica]:
+        self._functions, self._cells = functions, list(reading.reads.objects)
+        self._needs = needs = needs_of(functions)
+        if private_streams and needs.tied:
+            raise ThreadCtxError(
+                f"private_streams cannot serve a graph with {needs.tied}: solver, FFT and other "
+                "such handles belong to Theano's own context. Leave private_streams off."
+            )
+        self._is_private = bool(needs.contexts) and not needs.tied and (private_streams or replay)
+        self.skip_reasons = [
+            (set_up_skip_reason(each, needs) or recordable.skip_reason(each))
+            if replay
+            else "replay is off"
+            for each in functions
+        ]
+        self._home = next(filter(None, map(binding_for, functions)), None)
+        self.gpus = _gpus_for(devices, needs.contexts)
+        self.size = size or default_size(self.gpus, self._is_private)
+        ready, missing = assign(self.gpus, self.size) if self.gpus else ([], [])
+        numbers = [gpu.device for gpu in ready + missing]
+        self._on_one_gpu = max(map(numbers.count, numbers), default=self.size)
+        modes = {type(function.maker.mode).__name__ for function in functions}
+        if "NanGuardMode" in modes and (
+            self._is_private or any(map(self._is_away, ready + missing))
+        ):
+            raise ThreadCtxError(
+                "NanGuardMode checks arrays in Theano's own context, which copies with `devices`, "
+                "`private_streams` or `replay` do not use. Leave those out, or use the usual mode."
+            )
+        if self._is_private:
+            _check_connections(self._on_one_gpu)
+        self._mirrors: dict[int | None, Mirror | None] = {}
+        self._siblings: dict[int | None, list[Replica]] = {}
+        # The weights come first: they are the likeliest not to fit, and the easiest to give back.
         try:
-            return self._build(gpus, reading)
+            for gpu in ready:
+                with self._naming_a_full_gpu(gpu):
+                    self._mirror_on(gpu)
+        except BaseException:
+            self.release()
+            raise
+
+    def make(self, gpu: Binding | None) -> Replica:
+        with self._naming_a_full_gpu(gpu or self._home):
+            mirror = gpu and self._mirror_on(gpu)
+            binding, needs = gpu if mirror else self._home, self._needs
+            device, own_contexts, budget = binding and binding.device, None, 0
+            with compile_lock, binding or nullcontext():
+                if mirror or self._is_private:
+                    records = None in self.skip_reasons
+                    own_contexts = ReplicaContexts(
+                        needs.contexts, self._is_private, mirror, needs.cudnn, records
+                    )
+                    budget = budget_on(device or 0, self._on_one_gpu * len(self._functions))
+                else:
+                    for context in needs.contexts:
+                        share_stream(context)
+                replica = Replica(self._functions, own_contexts, self.skip_reasons, device, budget)
+        replica.siblings = self._siblings.setdefault(device, [])
+        replica.siblings.append(replica)
+        return replica
+
+    def _is_away(self, gpu: Binding) -> bool:
+        return gpu.device != gpu_context(self._needs.contexts[0]).device
+
+    def _mirror_on(self, gpu: Binding) -> Mirror | None:
+        if gpu.device not in self._mirrors and self._is_away(gpu):
+            arguments = gpu.device, self._needs.contexts[0], self._cells
+            self._mirrors[gpu.device] = call_with_access(AccessSet(self._cells), Mirror, *arguments)
+        return self._mirrors.get(gpu.device)
+
+    def release(self) -> None:
+        """The copies and their weights can then be collected."""
+        self._mirrors.clear()
+        while self._siblings:
+            self._siblings.popitem()[1].clear()
+
+    @contextmanager
+    def _naming_a_full_gpu(self, gpu: Binding | None) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             release_frames(error)  # they hold what was made so far
-            gc.collect()
-            if self._working_on is None or not isinstance(error, gpu_refusals()):
+            if gpu is None or gpu.device is None or not isinstance(error, gpu_refusals()):
                 raise
-            raise cannot_serve(self._working_on, error) from error
-
-    def _build(self, gpus: list[int | None], reading: AccessSet) -> list[Replica]:
-        # The weights come first: they are the likeliest not to fit, and the easiest to give back.
-        mirrors: dict[int | None, Mirror] = {}
-        cells = list(reading.reads.objects)
-        for gpu in dict.fromkeys(gpus):
-            if gpu is not None:
-                self._working_on = gpu
-                mirrors[gpu] = call_with_access(
-                    AccessSet(cells), Mirror, gpu, self._contexts[0], cells
-                )
-        with compile_lock:
-            return [self._replica(mirrors.get(gpu)) for gpu in gpus]
-
-    def _replica(self, mirror: Mirror | None) -> Replica:
-        binding = gpu_context(mirror.device) if mirror else self._binding
-        self._working_on = binding.device if binding else None
-        own_contexts, records = None, None in self._obstacles
-        with binding or nullcontext():
-            if mirror or self._private:
-                own_contexts = ReplicaContexts(
-                    self._contexts, self._private, mirror, self._needs_cudnn, records
-                )
-            else:
-                for context in self._contexts:
-                    share_stream(context)
-            device = self._working_on
-            return Replica(self._functions, own_contexts, self._obstacles, device, self._budget)
+            raise cannot_serve(gpu.device, error) from error

@@ -5,13 +5,20 @@ from __future__ import annotations
 import sys
 import traceback
 
-from threadctx._core.errors import DriverError, ThreadCtxError
+from threadctx._errors import DriverError, ThreadCtxError
+from threadctx._serving.replay.cache import NotRecorded
 
 
 def gpu_refusals() -> tuple[type[Exception], ...]:
     """The errors by which a GPU turns work down, as it does when it is full."""
     pygpu = sys.modules.get("pygpu")
     return MemoryError, DriverError, *([pygpu.gpuarray.GpuArrayException] if pygpu else [])
+
+
+def failures() -> tuple[type[Exception], ...]:
+    """What comes of a lack of memory, or of zeros read in a capture. Others pass through."""
+    from_ops = ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError
+    return NotRecorded, *gpu_refusals(), *from_ops
 
 
 def cannot_serve(device: int, cause: BaseException) -> ThreadCtxError:

@@ -6,17 +6,17 @@ import sys
 import weakref
 from typing import Any
 
+from threadctx._driver.streams import Stream
 from threadctx._libraries.theano import native
 from threadctx._libraries.theano.graphs import Cell
 from threadctx._libraries.theano.pool.memory import cannot_serve, gpu_refusals
-from threadctx._scopes import stream_calls
-from threadctx._serving.access import AccessSet, DirtySet, call_with_access
+from threadctx._serving.locks import AccessSet, ChangeTracker, call_with_access
 
 
 class Mirror:
     """Holds a copy, on GPU `device`, of each of the `cells` whose value is in the context `source`.
 
-    Make it, and use it, under a grant that reads them.
+    Make it, and use it, under a lock that reads them.
     """
 
     def __init__(self, device: int, source: Any, cells: list[Cell]) -> None:
@@ -27,7 +27,7 @@ class Mirror:
         self._real = [cell for cell in cells if getattr(cell[0], "context", None) == source]
         self._own: dict[int, Cell] = {id(cell): [None] for cell in self._real}
         self._constants: dict[int, tuple[Any, Any]] = {}
-        self._dirty = DirtySet(self._real)
+        self._dirty = ChangeTracker(self._real)
         self._one_at_a_time = AccessSet(scratch=[object()])
         weakref.finalize(self, self._dirty.close)
         for cell in self._real:
@@ -64,5 +64,5 @@ class Mirror:
         if value.size:
             native.transfer(copy, value)
         for stream in native.streams(self.context.ptr):
-            stream_calls.finish(stream)
+            Stream(stream).synchronize()
         return copy

@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any
 
 from threadctx._libraries.theano.graphs import Cell
-from threadctx._serving.access import DirtySet
+from threadctx._serving.locks import ChangeTracker
 
 _MRG_MODULUS = 2147462579  # the smaller of MRG31k3p's two
 
@@ -22,7 +22,7 @@ class RandomCells:
         self.own: dict[int, Cell] = {id(cell): [None] for cell in real}
         self._types: dict[int, Any] = {}
         self._number = next(_copies_made)
-        self.reseeded = DirtySet(real)  # set_value marks a stream, and a draw does not
+        self.reseeded = ChangeTracker(real)  # set_value marks a stream, and a draw does not
         weakref.finalize(self, self.reseeded.close)
 
     def cell_for(self, kind: Any, real: Cell) -> Cell:

@@ -27,12 +27,12 @@ def _blame(op: Any, text: str) -> OpReason:
     return reason
 
 
-def obstacle(function: Any) -> str | None:
+def skip_reason(function: Any) -> str | None:
     """Why no call of `function` can be replayed, or None."""
-    return next(_obstacles(function), None)
+    return next(_skip_reasons(function), None)
 
 
-def _obstacles(function: Any) -> Iterator[str]:
+def _skip_reasons(function: Any) -> Iterator[str]:
     maker, tensor_type = function.maker, sys.modules["theano.tensor"].TensorType
     for spec in maker.inputs:
         if is_on_gpu(spec.variable):

@@ -2,79 +2,106 @@
 
 from __future__ import annotations
 
+import copy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate, compress
 from typing import Any
 
+from threadctx._driver.graphs import Graph
 from threadctx._libraries.theano import native
 from threadctx._libraries.theano.graphs import Cell, all_functions, intermediate_cells
 from threadctx._libraries.theano.pool import recordable
+from threadctx._libraries.theano.pool.replica_contexts import ReplicaContexts
 from threadctx._libraries.theano.pool.scan_loop import scans_without_copies
-from threadctx._serving.replay import Argument, Replay
+from threadctx._serving.replay.cache import NotRecorded
+from threadctx._serving.replay.launcher import Launcher
 
 _ALIGNMENT = 256
 
 
-class NotRecorded(Exception):
-    """Its text is the reason."""
+class Recording:
+    """A graph of `work()` in a copy's context. It holds only while the cells in `state` have the
+    arrays that they have now. `find_outputs()` gives those that each launch fills.
+    """
 
+    def __init__(
+        self,
+        contexts: ReplicaContexts,
+        memory: native.RecordedMemory,
+        work: Callable[[], object],
+        state: list[Cell],
+        inputs: Sequence[Any] = (),
+        find_outputs: Callable[[], list[Any]] = list,
+    ) -> None:
+        self.state, self._flag = [(cell, [cell[0]]) for cell in state], memory.index_flag()
+        self.undo: list[tuple[Any, Any]] = []  # each buffer of the state, with its value before
+        graph = Graph(contexts.stream, partial(memory.collect, work), small_kernels_first=True)
+        self._launcher = Launcher(graph, contexts.weights_stream, inputs, find_outputs())
+        self.memory = memory, graph
 
-class Recorded:
-    """What a Replay needs kept alive. `undo` pairs each state's buffer with its value before."""
-
-    def __init__(self, graph: native.Recording, buffers: list[Any]) -> None:
-        self.graph, self.buffers = graph, buffers
-        self.undo: list[tuple[Any, Any]] = []
+    def run(self, inputs: Sequence[Any]) -> list[Any] | None:
+        """None if a kernel met a bad index. The state is then as it was."""
+        (outputs,) = self._launcher.run([(1, inputs)])
+        if not self._flag[0]:
+            return outputs
+        self._flag[0] = 0
+        for buffer, before in self.undo:
+            buffer[...] = before
+        return None
 
 
 def record(
     function: Any,
-    call: Callable[..., list[Any]],
-    context: Any,
-    arguments: list[tuple[Any, bool, int | None]],
-    explicit: int,
+    contexts: ReplicaContexts,
+    args: Sequence[Any],
+    fed: list[bool],
     state: list[Cell],
-) -> Replay:
-    """`call(*args)` runs `function`. Each of `arguments` is as for Argument, and the first
-    `explicit` are passed. The cells of `state` must hold their fixed buffers.
+) -> Recording:
+    """Each launch uploads the `args` that are `fed`, and the others are baked in.
+
+    The cells of `state` must hold their fixed buffers.
     """
     import numpy as np
 
-    sizes = [-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT * fed for array, fed, _ in arguments]
-    recorded = Recorded(native.Recording(context, sum(sizes)), [cell[0] for cell in state])
-    memory = recorded.graph.inputs()
+    arrays, buffers = list(compress(args, fed)), [cell[0] for cell in state]
+    sizes = (-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays)
+    *offsets, total = accumulate(sizes, initial=0)
+    memory, undo, results = native.RecordedMemory(contexts.context, total), [], []
     # Unlike the real values, so that the check of the recording shows any that were baked in.
-    np.frombuffer(memory, "uint8")[...] = 0x5A
-    staged = [
-        np.ndarray(array.shape, array.dtype, memory, sum(sizes[:n])) if fed else array.copy()
-        for n, (array, fed, _) in enumerate(arguments)
-    ]
+    np.frombuffer(memory.inputs(), "uint8")[...] = 0x5A
+    staged = [np.ndarray(a.shape, a.dtype, memory.inputs(), at) for a, at in zip(arrays, offsets)]
 
-    def work() -> list[Any]:
+    def work() -> None:
         if recordable.checks_indexes(function):
-            recorded.undo = [(buffer, buffer.copy()) for buffer in recorded.buffers]
-        # Copies, since Theano may destroy an argument, and these are what later calls must match.
-        results = call(
-            *(a if fed else a.copy() for a, (_, fed, _) in zip(staged[:explicit], arguments))
-        )
-        _store_in_place(state, recorded.buffers)
-        return results
+            undo.extend((buffer, buffer.copy()) for buffer in buffers)
+        unused = iter(staged)  # the rest are copied, since Theano may destroy an argument
+        given = [next(unused) if is_fed else copy.copy(arg) for arg, is_fed in zip(args, fed)]
+        results.extend(as_list(function, contexts.call(function, *given)))
+        _store_in_place(state, buffers)
+
+    def find_outputs() -> list[Any]:
+        return _outputs(function, results, memory.downloads())
 
     _forget_intermediates(function)
     try:
         with scans_without_copies(function):
-            results = recorded.graph.capture(work)
+            recording = Recording(contexts, memory, work, state, staged, find_outputs)
     finally:
         _forget_intermediates(function)
-        for cell, buffer in zip(state, recorded.buffers):
+        for cell, buffer in zip(state, buffers):
             cell[0] = buffer
-    return Replay(
-        recorded.graph.handles(),
-        [Argument(array, fed, integer) for array, (_, fed, integer) in zip(staged, arguments)],
-        _outputs(function, results, recorded.graph.downloads()),
-        [(cell, [buffer]) for cell, buffer in zip(state, recorded.buffers)],
-        recorded,
-    )
+    recording.undo = undo
+    return recording
+
+
+def as_list(function: Any, result: Any) -> list[Any]:
+    if function.return_none:
+        return []
+    if function.output_keys is not None:
+        return [result[key] for key in function.output_keys]
+    return [result] if function.unpack_single else result
 
 
 def _store_in_place(state: list[Cell], buffers: list[Any]) -> None:

@@ -8,49 +8,42 @@ from threadctx._libraries.theano import native
 from threadctx._libraries.theano.graphs import Cell
 from threadctx._libraries.theano.pool.fixed_state import FixedState
 from threadctx._libraries.theano.pool.memory import gpu_refusals
+from threadctx._libraries.theano.pool.recorder import Recording
 from threadctx._libraries.theano.pool.replica_contexts import ReplicaContexts
-from threadctx._serving.admission import Admission
-from threadctx._serving.replay import Replay, Replays
+from threadctx._serving.replay.cache import GraphCache
+from threadctx._serving.replay.policy import Action, Purpose, Safety
 
 
 class Refill:
     """Replays the copies, since ordinary ones hold the GIL long enough to limit sessions."""
 
     def __init__(self, cells: list[Cell], fixed: FixedState, own_contexts: ReplicaContexts) -> None:
-        self._cells, self._fixed, self._context = cells, fixed, own_contexts.context
-        self._replays = Replays(own_contexts.weights_stream, (), ())
-        self._admission = Admission()
+        self._cells, self._fixed, self._contexts = cells, fixed, own_contexts
+        self._cache = GraphCache[Recording](0)  # which keeps only the newest
+        self._buffers: list[Any] = []
 
     def play(self) -> bool:
         """Moves the cells' values into their fixed buffers, if each has one. Returns whether."""
-        buffers = self._fixed.buffers_for(self._cells)
-        if buffers is None:
+        if (buffers := self._fixed.buffers_for(self._cells)) is None:
             return False
-        played = self._replays.play(())
-        if type(played) is not list and self._record(buffers):
-            played = self._replays.play(())
-        if type(played) is list:
-            self._fixed.put(self._cells, buffers)
-        return type(played) is list
-
-    def _record(self, buffers: list[Any]) -> bool:
-        if self._replays.recent:  # a real variable has a new array
-            self._replays.recent.clear()
-            self._admission.note_drop(self._replays.launched)
         values = [cell[0] for cell in self._cells]
-        if self._admission.refusal(key := tuple(map(id, values))):
-            return False
+        key = tuple(map(id, values + buffers))  # the recording keeps them all alive
 
         def copy() -> None:
             for buffer, value in zip(buffers, values):
                 buffer[...] = value
 
-        try:
-            graph = native.Recording(self._context, 0)
-            graph.capture(copy)
-        except gpu_refusals():
-            self._admission.note_failure(key, "recording it failed")
-            return False
-        same = [(cell, [value]) for cell, value in zip(self._cells, values)]
-        self._replays.recent.append(Replay(graph.handles(), (), (), same, (graph, buffers)))
-        return True
+        action = self._cache.action_for(key, Safety.SAFE, Purpose.SERVE)
+        if action is not Action.REPLAY:
+            self._cache.keep_newest(0)  # a real variable has a new array
+        if action is Action.RECORD:
+            try:
+                memory = native.RecordedMemory(self._contexts.context, 0)
+                self._cache.add(key, Recording(self._contexts, memory, copy, self._cells))
+                self._buffers = buffers
+            except gpu_refusals():
+                self._cache.note_failure(key, "recording it failed")
+        if recording := self._cache.recordings.get(key):
+            recording.run(())
+            self._fixed.put(self._cells, buffers)
+        return recording is not None

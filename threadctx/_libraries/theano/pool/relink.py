@@ -10,7 +10,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from threadctx._core.errors import ThreadCtxError
+from threadctx._errors import ThreadCtxError
 from threadctx._libraries.theano.graphs import Cell, attributes_of, inner_functions, kept_inputs
 
 
@@ -32,7 +32,7 @@ def relink(
             f"A function compiled in {type(maker.mode).__name__} cannot be copied safely. Compile "
             "it in an ordinary mode, such as FAST_RUN."
         )
-    twin = theano.FunctionMaker(
+    duplicate = theano.FunctionMaker(
         maker.inputs,
         maker.outputs,
         maker.mode,
@@ -42,7 +42,7 @@ def relink(
         output_keys=maker.output_keys,
         name=function.name,
     )
-    twin.unpack_single, twin.return_none = maker.unpack_single, maker.return_none
+    duplicate.unpack_single, duplicate.return_none = maker.unpack_single, maker.return_none
     kept = {} if in_scan else kept_inputs(function)  # scan sets every input itself, each step
     storage = [
         theano.gof.Container(spec.variable, cell_for(*kept[position]))
@@ -51,7 +51,7 @@ def relink(
         for position, spec in enumerate(maker.inputs)
     ]
     with theano.change_flags(compute_test_value="off"):
-        result = twin.create(storage)
+        result = duplicate.create(storage)
     result.trust_input = function.trust_input
     return result
 

@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from threadctx._core.errors import ThreadCtxError
+from threadctx._errors import ThreadCtxError
 from threadctx._libraries.theano.functions import call_without_access
 from threadctx._libraries.theano.graphs import Cell, cells_of, is_on_gpu
 from threadctx._libraries.theano.pool.fixed_state import FixedState
 from threadctx._libraries.theano.pool.link import Link
-from threadctx._libraries.theano.pool.player import Player
 from threadctx._libraries.theano.pool.random_state import RandomCells
 from threadctx._libraries.theano.pool.refill import Refill
 from threadctx._libraries.theano.pool.relink import relink
-from threadctx._libraries.theano.pool.replica_contexts import ReplicaContexts
-from threadctx._libraries.theano.pool.tally import Tally
-from threadctx._libraries.theano.pool.updates import wait_for_default_streams
-from threadctx._serving.access import is_inside_update
-from threadctx._serving.replay import FLAGGED, MISSED
+from threadctx._libraries.theano.pool.replayer import Replayer
+from threadctx._libraries.theano.pool.replica_contexts import (
+    ReplicaContexts,
+    wait_for_default_streams,
+)
+from threadctx._serving.locks import is_inside_update
+from threadctx._serving.replay.policy import Purpose
 
 
 def map_outputs(function: Any, result: Any, convert: Callable[[Any], Any]) -> Any:
@@ -48,18 +50,18 @@ class PrivateState:
 
 
 class Replica:
-    """Make it with the compile lock held. Use it under a grant of it and of the variables.
+    """Make it with the compile lock held. Use it under a lock of it and of the variables.
 
     A signal handler may raise between any two steps, so each leaves it fit for the next call.
-    `obstacles` says for each function why it is not replayed, or has None. The recordings of each
-    function may take `budget` bytes.
+    `skip_reasons` says for each function why it is not replayed, or has None. The recordings of
+    each function may take `budget` bytes.
     """
 
     def __init__(
         self,
         originals: list[Any],
         own_contexts: ReplicaContexts | None,
-        obstacles: list[str | None],
+        skip_reasons: list[str | None],
         device: int | None,
         budget: int,
     ) -> None:
@@ -85,13 +87,16 @@ class Replica:
         self._reads_weights = [
             any(id(cell) in self._weights for cell in each.read) for each in cells
         ]
-        self.obstacles, self.tally = obstacles, Tally(obstacles)
-        self._players = [
-            None if obstacle else self._player(function)
-            for function, obstacle in zip(self._functions, obstacles)
+        self.skip_reasons = skip_reasons
+        self.reason: str | None = None  # why a call was not replayed, until its caller clears this
+        self.counts: Counter[str | None] = Counter()  # of calls, by that reason
+        self._replayers = [
+            None if skip_reason else self._replayer(function)
+            for function, skip_reason in zip(self._functions, skip_reasons)
         ]
-        self.tally.players = list(filter(None, self._players))
-        replayed = {id(cell) for player in filter(None, self._players) for cell in player.state}
+        replayed = {
+            id(cell) for replayer in filter(None, self._replayers) for cell in replayer.state
+        }
         refilled = [link.own for link in self._state.values() if id(link.own) in replayed]
         self._not_refilled = [link for link in self._state.values() if id(link.own) not in replayed]
         self._refill = (
@@ -101,11 +106,11 @@ class Replica:
     def _in_own_contexts(self, function: Callable[..., Any], *args: Any) -> Any:
         return self._own_contexts.call(function, *args) if self._own_contexts else function(*args)
 
-    def _player(self, function: Any) -> Player:
+    def _replayer(self, function: Any) -> Replayer:
         assert self._own_contexts is not None
         weights = [(link.real, link.seen) for link in self._weights.values()]
         private = [*self._random.own.values(), *(link.own for link in self._state.values())]
-        return Player(
+        return Replayer(
             function, self._own_contexts, self._fixed, weights, set(map(id, private)), self._budget
         )
 
@@ -175,8 +180,8 @@ class Replica:
             self._state[key].own[0][...] = value
 
     def _outdate(self) -> None:
-        for player in filter(None, self._players):
-            player.replays.stale = True
+        for replayer in filter(None, self._replayers):
+            replayer.is_stale = True
 
     def _follow_weights(self) -> None:
         for link in self._weights.values():
@@ -186,44 +191,38 @@ class Replica:
                     for each in replica._weights.values():
                         each.follow()
 
-    def retire(self) -> None:
-        self.tally.let_go()
-        self.siblings = []
-
-    def call_for(self, count: int, index: int, args: Sequence[Any]) -> Any:
-        """One run for `count` callers."""
-        player = self._players[index]
-        launched = player and player.replays.launched
-        result = self.call(None, index, *args)
-        if player is None:
-            self.tally.add_joined(count - 1, self.obstacles[index])
-        else:
-            is_replay = player.replays.launched != launched
-            self.tally.add_joined(count - 1, None if is_replay else player.last_reason)
-        return result
-
-    def call(self, state: PrivateState | None, index: int, /, *args: Any, **kwargs: Any) -> Any:
-        if self._own_contexts and is_inside_update():
-            wait_for_default_streams(self._own_contexts.originals)
+    def call(
+        self,
+        state: PrivateState | None,
+        index: int,
+        args: Sequence[Any],
+        kwargs: dict[str, Any] | None = None,
+        purpose: Purpose = Purpose.SERVE,
+    ) -> Any:
+        own_contexts, replayer = self._own_contexts, self._replayers[index]
+        if own_contexts and is_inside_update():
+            wait_for_default_streams(own_contexts.originals)
         if self._random.reseeded.any:
             self._in_own_contexts(self._random.follow_seeds)
         if state or self._state or self._mirror:
             self._take_up(state)
-        player = self._players[index]
-        if player is None:
-            self.tally.ordinary[index] += 1
-            if self._own_contexts is None:
-                return self._calls[index](*args, **kwargs)
-            return self._call_with_own_contexts(index, args, kwargs)
-        outcome = MISSED if kwargs else player.replays.play(args)
-        if outcome is not MISSED and outcome is not FLAGGED:
-            return player.shape_result(outcome)
-        assert self._own_contexts is not None
+        if replayer is None or own_contexts is None:
+            self.reason = self.skip_reasons[index]
+            if own_contexts is None:
+                return self._calls[index](*args, **kwargs or {})
+            return self._call_with_own_contexts(index, args, kwargs or {})
+        if not kwargs and (outputs := replayer.replay(args)) is not None:
+            return replayer.shape_result(outputs)
         self._follow_weights()
-        self._own_contexts.wait_for_originals()  # the real state may be copied next
-        return player.after_miss(
-            outcome, args, kwargs, partial(self._call_with_own_contexts, index)
-        )
+        own_contexts.wait_for_originals()  # the real state may be copied next
+        earlier, self.reason = self.reason, "it raised an error"
+        ordinary = partial(self._call_with_own_contexts, index)
+        result, reason = replayer.call(args, kwargs or {}, ordinary, purpose)
+        self.reason = reason or earlier
+        return result
+
+    def function(self, index: int) -> Callable[..., Any]:
+        return lambda *args, **kwargs: self.call(None, index, args, kwargs)
 
     def _call_with_own_contexts(self, index: int, args: Any, kwargs: dict[str, Any]) -> Any:
         own_contexts = self._own_contexts

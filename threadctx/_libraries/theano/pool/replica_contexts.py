@@ -7,13 +7,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from threadctx._core.scope import gpu_context
+from threadctx._driver.streams import DEFAULT_STREAM, Stream, new_stream
 from threadctx._libraries.theano import names, native
 from threadctx._libraries.theano.graphs import contexts
+from threadctx._libraries.theano.locking import call_with
 from threadctx._libraries.theano.pool.mirror import Mirror
-from threadctx._serving import graphs
-from threadctx._serving.access import call_with
-from threadctx._serving.replay import wait_for
+from threadctx._scope.calls import call_bound
+from threadctx._scope.scope import gpu_context
 
 
 class ReplicaContexts:
@@ -30,6 +30,7 @@ class ReplicaContexts:
         self._gpuarray = sys.modules["pygpu"].gpuarray
         self.mirror, self._needs_cudnn, self._records = mirror, needs_cudnn, records
         self.originals, self._own = originals, {}
+        self.stream = DEFAULT_STREAM  # of the last private context
         for original in originals:
             device = mirror.device if mirror else gpu_context(original).device
             assert device is not None
@@ -37,8 +38,8 @@ class ReplicaContexts:
         self._original = {own: original for original, own in self._own.items()}
         # The contexts whose memory ours can read in place.
         self._readable = {mirror.context: self._own[originals[0]]} if mirror else self._own
-        self._own_streams = [s for c in self._original for s in native.streams(c.ptr)]
-        self._readable_streams = [s for c in self._readable for s in native.streams(c.ptr)]
+        self._own_streams = [Stream(s) for c in self._original for s in native.streams(c.ptr)]
+        self._readable_streams = [Stream(s) for c in self._readable for s in native.streams(c.ptr)]
         # For a recording, which has one of each.
         self.context, self.weights_stream = self._own[originals[0]], self._readable_streams[0]
 
@@ -48,7 +49,8 @@ class ReplicaContexts:
             f"cuda{device}", single_stream=True, kernel_cache_path=cache_path
         )
         with gpu_context(context):
-            native.replace_stream(context.ptr, graphs.new_stream(for_recording=self._records))
+            self.stream = new_stream(blocking=False, for_recording=self._records)
+        native.replace_stream(context.ptr, self.stream.handle)
         native.wait_before_reads(context.ptr)
         if self._needs_cudnn:
             context.cudnn_handle = sys.modules["theano.gpuarray.dnn"]._make_handle(context)
@@ -61,11 +63,11 @@ class ReplicaContexts:
 
     def wait_for_originals(self) -> None:
         for stream in self._readable_streams:
-            wait_for(stream)
+            stream.synchronize()
 
     def finish(self) -> None:
         for stream in self._own_streams:
-            wait_for(stream)
+            stream.synchronize()
 
     def is_foreign(self, value: Any) -> bool:
         return isinstance(value, self._gpuarray.GpuArray) and value.context in self._own
@@ -121,3 +123,9 @@ def share_stream(context: Any) -> None:
     """Several copies are about to use this context at once."""
     if len(native.streams(context.ptr)) == 1:
         native.wait_before_reads(context.ptr)
+
+
+def wait_for_default_streams(contexts: list[Any]) -> None:
+    """An update may write weights on the default stream, for which no copy's stream waits."""
+    for context in contexts:
+        call_bound(gpu_context(context), DEFAULT_STREAM.synchronize, (), {})

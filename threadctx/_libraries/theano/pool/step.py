@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from threadctx._core.scope import gpu_context
 from threadctx._libraries.theano.compiling import compile_lock
 from threadctx._libraries.theano.functions import access_for, call_without_access
 from threadctx._libraries.theano.graphs import Cell
@@ -13,19 +12,22 @@ from threadctx._libraries.theano.pool import recordable
 from threadctx._libraries.theano.pool.copies import (
     Needs,
     needs_of,
-    obstacle_in_set_up,
-    recording_budget,
+    set_up_skip_reason,
 )
 from threadctx._libraries.theano.pool.fixed_state import FixedState
 from threadctx._libraries.theano.pool.link import Link
-from threadctx._libraries.theano.pool.memory import release_frames
-from threadctx._libraries.theano.pool.player import Player, failures
-from threadctx._libraries.theano.pool.recorder import NotRecorded
+from threadctx._libraries.theano.pool.memory import failures, release_frames
 from threadctx._libraries.theano.pool.relink import relink
-from threadctx._libraries.theano.pool.replica_contexts import ReplicaContexts
+from threadctx._libraries.theano.pool.replayer import Replayer
+from threadctx._libraries.theano.pool.replica_contexts import (
+    ReplicaContexts,
+    wait_for_default_streams,
+)
 from threadctx._libraries.theano.pool.stages import Stages
-from threadctx._libraries.theano.pool.updates import wait_for_default_streams
-from threadctx._serving.access import call_with_access, is_inside_update
+from threadctx._scope.scope import gpu_context
+from threadctx._serving.locks import call_with_access, is_inside_update
+from threadctx._serving.replay.cache import NotRecorded, budget_on
+from threadctx._serving.replay.policy import Purpose
 
 
 class Step:
@@ -38,27 +40,27 @@ class Step:
         self._function, self._counts, self._access = function, counts, access_for(function)
         self._copy: _Copy | None = None
         needs = needs_of([function])
-        self._obstacle = obstacle_in_set_up(function, needs)
-        if self._obstacle is None:
+        self._skip_reason = set_up_skip_reason(function, needs)
+        if self._skip_reason is None:
             try:
                 with compile_lock, gpu_context(needs.contexts[0]):
                     self._stages = Stages(function)
-                    self._obstacle = recordable.obstacle(self._stages.middle)
-                    self._copy = None if self._obstacle else _Copy(self._stages.middle, needs)
+                    self._skip_reason = recordable.skip_reason(self._stages.middle)
+                    self._copy = None if self._skip_reason else _Copy(self._stages.middle, needs)
             except failures() as error:
-                self._obstacle = _explain(error)
+                self._skip_reason = _explain(error)
 
     def __call__(self, *args: Any) -> Any:
         return call_with_access(self._access, self._call, args)
 
     def _call(self, args: tuple[Any, ...]) -> Any:
-        obstacle = self._obstacle
+        skip_reason = self._skip_reason
         if self._copy is not None:
             try:
                 values = self._stages.values_for(args)
                 crossings, reason = self._copy.call(tuple(self._stages.before(values)))
             except failures() as error:
-                obstacle = _explain(error)
+                skip_reason = _explain(error)
                 release_frames(error)
                 self._copy.release_memory()
             else:
@@ -66,8 +68,8 @@ class Step:
                 return self._stages.after(values, crossings)
         # The variables are as they were. If this raises too, the arguments were to blame.
         outputs = self._function(*args)
-        self._copy, self._obstacle = None, obstacle
-        self._counts[obstacle] += 1
+        self._copy, self._skip_reason = None, skip_reason
+        self._counts[skip_reason] += 1
         return outputs
 
 
@@ -89,13 +91,13 @@ class _Copy:
         self._fixed = FixedState()
         self._function = own.call(relink, middle, self._cell_for, own.adopt_constant)
         call_without_access(self._function)
-        self._player = Player(
+        self._replayer = Replayer(
             self._function,
             own,
             self._fixed,
             [(link.real, link.seen) for link in self._links],
             set(map(id, self._state)),
-            recording_budget(needs.contexts, 1),
+            budget_on(own.stream.device, 1),
         )
 
     def _cell_for(self, spec: Any, real: Cell) -> Cell:
@@ -106,28 +108,23 @@ class _Copy:
 
     def call(self, args: tuple[Any, ...]) -> tuple[list[Any], str | None]:
         """The outputs, and why it was not replayed."""
-        player, replays = self._player, self._player.replays
         if is_inside_update():
             wait_for_default_streams(self._contexts.originals)
-        launched, outputs = replays.launched, replays.play(args)
-        if type(outputs) is not list:
-            outputs = self._after_miss(outputs, args)
-        return outputs, None if replays.launched != launched else player.last_reason
-
-    def _after_miss(self, outcome: object, args: tuple[Any, ...]) -> Any:
+        if (outputs := self._replayer.replay(args)) is not None:
+            return outputs, None
         for link in self._links:
-            self._player.replays.stale |= link.real[0] is not link.seen[0]
+            self._replayer.is_stale |= link.real[0] is not link.seen[0]
             link.follow()
         views = [cell[0] for cell in self._state]
         self._fixed.put(self._state, views)
         self._contexts.wait_for_originals()
         try:
-            outputs = self._player.after_miss(outcome, args, {}, self._call_on_copies)
+            outcome = self._replayer.call(args, {}, self._call_on_copies, Purpose.SERVE)
             if any(cell[0].shape != view.shape for cell, view in zip(self._state, views)):
                 raise NotRecorded("it changes the shape of a variable")
             for cell in self._state:
                 self._fixed.move_in(cell)
-            return outputs
+            return outcome
         finally:
             self._contexts.finish()
 

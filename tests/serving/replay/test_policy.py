@@ -1,0 +1,68 @@
+import itertools
+from types import SimpleNamespace
+
+from threadctx._serving.replay.cache import TOO_RARE, GraphCache
+from threadctx._serving.replay.policy import Action, History, Purpose, Safety, decide
+
+
+def test_the_whole_table():
+    table = {case: decide(*case) for case in itertools.product(Safety, History, Purpose)}
+    replayed = {case[:2] for case, action in table.items() if action is Action.REPLAY}
+    recorded = {case for case, action in table.items() if action is Action.RECORD}
+    assert replayed == {(Safety.SAFE, History.RECORDED)}
+    assert all(table[Safety.SAFE, History.RECORDED, each] is Action.REPLAY for each in Purpose)
+    assert {safety for safety, _, _ in recorded} == {Safety.SAFE, Safety.UNKNOWN}
+    assert {case[1:] for case in recorded} == {
+        (History.FREQUENT, Purpose.SERVE),
+        *((each, Purpose.WARM_UP) for each in (History.RARE, History.FREQUENT, History.FAILED)),
+    }
+
+
+def recording(*parts):
+    return SimpleNamespace(memory=parts)
+
+
+def part(size):
+    return SimpleNamespace(size=size)
+
+
+def calls_until_recorded(cache, key):
+    actions = (cache.action_for(key, Safety.SAFE, Purpose.SERVE) for _ in itertools.count())
+    return 1 + next(n for n, action in enumerate(actions) if action is Action.RECORD)
+
+
+def test_the_third_call_is_recorded_and_checks_do_not_count():
+    cache = GraphCache(100)
+    assert {cache.action_for("a", Safety.SAFE, Purpose.CHECK) for _ in range(5)} == {Action.RUN}
+    assert (cache.skip_reason("a"), calls_until_recorded(cache, "a")) == (TOO_RARE, 3)
+    cache.add("a", recording(part(1)))
+    assert cache.action_for("a", Safety.SAFE, Purpose.SERVE) is Action.REPLAY
+
+
+def test_a_failure_is_tried_again_much_later():
+    cache = GraphCache(100)
+    cache.note_failure("a", "no memory")
+    assert (cache.skip_reason("a"), calls_until_recorded(cache, "a")) == ("no memory", 259)
+
+
+def test_the_least_recently_used_go_first_and_shared_memory_counts_once():
+    cache, shared = GraphCache(100), part(70)
+    for key in "abc":
+        cache.add(key, recording(part(10), shared))
+    cache.find("a")
+    cache.add("d", recording(part(10), shared))
+    assert list(cache.recordings) == ["c", "a", "d"]
+    cache.add("huge", recording(part(500)))
+    assert list(cache.recordings) == ["huge"]
+
+
+def test_drops_double_the_wait_until_a_recording_has_paid():
+    cache, waits = GraphCache(0), []
+    for key in range(10):
+        waits.append(calls_until_recorded(cache, key))
+        cache.add(key, recording(part(1)))
+    assert waits == [3, 3, 6, 12, 24, 48, 96, 192, 256, 256]
+    for _ in range(2048):
+        cache.find(9)
+    cache.keep_newest(0)
+    assert calls_until_recorded(cache, "new") == 3

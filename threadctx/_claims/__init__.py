@@ -1,1 +1,0 @@
-"""The host's ledger of claims on GPUs, and claiming from it."""

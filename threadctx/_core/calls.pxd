@@ -1,3 +1,0 @@
-from threadctx._core.scope cimport Binding
-
-cpdef call_bound(Binding binding, function, tuple args, dict kwargs)

@@ -1,0 +1,1 @@
+"""Thread and process pools, and private streams."""

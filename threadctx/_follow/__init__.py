@@ -1,0 +1,1 @@
+"""Carrying a scope to tasks, generators, greenlets and threads."""

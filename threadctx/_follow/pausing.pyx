@@ -1,0 +1,135 @@
+"""Scopes that pause with the code that is in them: a task, a generator, a response or a greenlet."""
+
+from threadctx._driver.cuda_api cimport CUcontext, api, peek, set_current
+from threadctx._scope.contexts cimport ref_of
+from threadctx._scope.entries cimport (
+    ABANDONED, CALL, INHERITED, close_through, close_top, reopen_entry, thread_state, top_entry,
+)
+from threadctx._scope.scope cimport Binding, current_ref, report
+
+
+cdef class PausedScopes:
+    """Scopes that are closed for now. With a `binding`, it begins with one on that."""
+
+    def __init__(self, Binding binding=None):
+        self.entries = [] if binding is None else [unopened(binding._ref, CALL)]
+
+    cdef int resume(self, ThreadState state) except -1:
+        """Opens them all on this thread, or else none."""
+        cdef unsigned long long mark = state.opened
+        try:
+            for entry in reversed(self.entries):
+                resume_entry(<Entry>entry)
+        except BaseException:
+            PausedScopes().pause(state, mark, True)
+            raise
+        self.entries = []
+        return 0
+
+    cdef int pause(self, ThreadState state, unsigned long long mark, bint body_raised) except -1:
+        """Closes the scopes that opened after `mark`, and keeps them. The first error wins."""
+        cdef int faults = 0
+        error = None
+        while has_opened(state, mark):
+            self.entries.append(state.top)
+            try:
+                faults |= pause_top(state)
+            except BaseException as raised:
+                error = raised if error is None else error
+        if state.top is not None and state.top.kind == ABANDONED:
+            faults |= close_through(state.top)
+        if error is not None and not (body_raised and isinstance(error, Exception)):
+            raise error
+        return report(faults, body_raised) if faults else 0
+
+    def call(self, function, /, *args):
+        """The scopes are open only during the call, as are the blocks that it leaves open."""
+        cdef ThreadState state = thread_state()
+        cdef unsigned long long mark = state.opened
+        self.resume(state)
+        try:
+            result = function(*args)
+        except BaseException:
+            self.pause(state, mark, True)
+            raise
+        self.pause(state, mark, False)
+        return result
+
+
+cdef ContextRef scope_ref():
+    """What a new task or greenlet takes along. The thread's own binding serves it anyway."""
+    cdef Entry top = top_entry()
+    return None if top is None or top.shared or top.generation != api.generation else current_ref()
+
+
+cdef Entry unopened(ContextRef ref, Kind kind):
+    cdef Entry entry = Entry.__new__(Entry)
+    entry.ref, entry.kind, entry.serial = ref, kind, 1
+    return entry
+
+
+cdef bint has_opened(ThreadState state, unsigned long long mark) noexcept:
+    return state.top is not None and state.top.serial > mark and not state.top.shared
+
+
+cdef int pause_top(ThreadState state) except -1:
+    cdef Entry entry = state.top
+    cdef CUcontext current = NULL
+    cdef int faults
+    entry.switched_to = None
+    try:
+        if entry.ref.context != NULL:
+            current = peek()
+    finally:
+        faults = close_top(state)
+    if not faults and current != NULL and current != entry.ref.context:
+        entry.switched_to = ref_of(current)
+    return faults
+
+
+cdef int resume_entry(Entry entry) except -1:
+    reopen_entry(entry)
+    if entry.switched_to is not None:
+        context, entry.switched_to = entry.switched_to, None
+        set_current((<ContextRef>context).activate().context)
+    return 0
+
+
+def scopes_for_new_greenlet():
+    cdef ContextRef ref = scope_ref()
+    if ref is None:
+        return None
+    cdef PausedScopes scopes = PausedScopes()
+    scopes.entries.append(unopened(ref, INHERITED))
+    return scopes
+
+
+def swap_greenlet_scopes(PausedScopes arriving):
+    """Pauses the scopes that are open, and returns them if there are any. Resumes `arriving`."""
+    cdef ThreadState state = thread_state()
+    cdef PausedScopes leaving = None
+    state.is_switching = True
+    if has_opened(state, 0) or state.followed.is_running:
+        leaving = PausedScopes()
+        leaving.followed, leaving.step = state.followed, state.step
+        state.followed.is_running, state.step = False, None
+        pause_greenlet(state, leaving)
+    if arriving is not None:
+        resume_greenlet(state, arriving)
+    state.is_switching = False
+    return leaving
+
+
+# These two print their errors: greenlet would drop a trace function that raised.
+cdef void pause_greenlet(ThreadState state, PausedScopes scopes) noexcept:
+    scopes.pause(state, 0, False)
+
+
+cdef void resume_greenlet(ThreadState state, PausedScopes scopes) noexcept:
+    cdef Entry entry
+    cdef unsigned long long serial
+    state.followed, state.step = scopes.followed, scopes.step
+    for entry in reversed(scopes.entries):
+        serial = entry.serial
+        resume_entry(entry)
+        entry.serial = serial  # the calls that the greenlet is in hold marks

@@ -1,0 +1,1 @@
+"""Which GPUs work, who gets which, and claims on them."""

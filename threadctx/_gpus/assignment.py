@@ -1,0 +1,96 @@
+"""Assigns GPUs by one of two policies, round-robin or least load, and skips failing ones.
+
+Under both, a GPU that is listed twice gets twice as much.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Sequence
+from itertools import count
+
+from threadctx._errors import DriverError
+from threadctx._gpus import health
+from threadctx._gpus.loads import by_load
+from threadctx._scope.scope import Binding
+
+
+def gives_context(gpu: Binding) -> bool:
+    """Makes its context if need be, and sets it aside or restores it."""
+    try:
+        gpu.handle  # noqa: B018
+    except DriverError as error:
+        if error.call != "cuDevicePrimaryCtxRetain" or gpu.device is None:
+            raise  # the driver cannot start, or the program has destroyed a context of its own
+        health.set_aside(gpu.device, error)
+        return False
+    if health.failures and gpu.device is not None:
+        health.restore(gpu.device)
+    return True
+
+
+def is_working(gpu: Binding) -> bool:
+    """As `gives_context`, but one that is set aside is tried only when its delay has passed."""
+    return not (health.failures and health.wait_for(gpu.device)) and gives_context(gpu)
+
+
+def first_working(gpus: Sequence[Binding], order: Iterable[int]) -> int:
+    """The first position in `order` whose GPU works. A GPU that was named alone is always tried."""
+    for at in order:
+        if is_working(gpus[at]):
+            return at
+    if len({gpu.device for gpu in gpus}) > 1:
+        raise health.all_failing(gpu.device for gpu in gpus)
+    gpus[0].handle  # noqa: B018
+    gives_context(gpus[0])
+    return 0
+
+
+class RoundRobin:
+    """For threads and replicas, which keep their GPU."""
+
+    def __init__(self, gpus: Sequence[Binding]) -> None:
+        self.gpus, self._assigned, self._moved = gpus, count(), count()
+
+    def next_gpu(self) -> Binding:
+        """Initialises nothing."""
+        return self.gpus[next(self._assigned) % len(self.gpus)]
+
+    def working(self, assigned: Binding, last: Binding | None = None) -> Binding:
+        """`assigned`; or while that is failing, the `last` stand-in, or else the next one."""
+        for gpu in (assigned, last):
+            if gpu is not None and is_working(gpu):
+                return gpu
+        order = [at for at, gpu in enumerate(self.gpus) if not health.wait_for(gpu.device)]
+        first = next(self._moved) % max(len(order), 1)
+        return self.gpus[first_working(self.gpus, order[first:] + order[:first])]
+
+
+class LeastBusy:
+    """For requests. Of GPUs that are equally busy, it picks the one longest unused.
+
+    A request counts for as long as it holds its ticket, a weak reference. So nothing has to be
+    released, and no signal handler or finaliser can make the count wrong.
+    """
+
+    def __init__(self, gpus: Sequence[Binding]) -> None:
+        self._gpus, self._uses = gpus, count(1)
+        self._shares, self._last_use = dict.fromkeys(range(len(gpus)), 1), dict[int, int]()
+        self._markers = [set[None]() for _ in gpus]
+
+    def take(self) -> tuple[Binding, object]:
+        """A GPU that has a context, and the ticket."""
+        loads = dict(enumerate(map(weakref.getweakrefcount, self._markers)))
+        at, *others = by_load(self._shares, loads, self._last_use)
+        ticket = self._ticket(at)  # first, since making a context takes long
+        if not is_working(self._gpus[at]):
+            at = first_working(self._gpus, others)
+            ticket = self._ticket(at)
+        return self._gpus[at], ticket
+
+    def _ticket(self, at: int) -> object:
+        self._last_use[at] = next(self._uses)
+        return weakref.ref(self._markers[at], id)  # a callback makes it a new one
+
+    def is_idle(self) -> bool:
+        return not any(map(weakref.getweakrefcount, self._markers))

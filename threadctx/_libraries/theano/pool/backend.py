@@ -1,0 +1,205 @@
+"""Theano's side of the serving pool: joining calls of NumPy arrays, and splitting their results."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, Optional
+
+from threadctx._errors import ThreadCtxError
+from threadctx._libraries.theano.graphs import cells_of, is_on_gpu
+from threadctx._libraries.theano.pool.comparing import is_close
+from threadctx._libraries.theano.pool.copies import CopyMaker
+from threadctx._libraries.theano.pool.replica import PrivateState, Replica, map_outputs
+from threadctx._scope.scope import Binding
+from threadctx._serving.backend import Backend, NotJoined, padded
+from threadctx._serving.locks import AccessSet
+from threadctx._serving.replay.cache import replay_stats
+from threadctx._serving.replay.policy import Purpose
+
+_FEW_SHAPES = 8
+_CALLS_WORTH_JOINING = 8  # an ordinary call takes about as long as this many replays
+
+
+class Job:
+    """A call of function `number`, with a session's `state` or None; or else `whole(replica)`."""
+
+    key: Hashable | None = None
+    rows, uses_replica = 1, True
+    state: PrivateState | None = None
+    finish: Callable[[Any], Any] | None = None
+    whole: Callable[[Replica], Any] | None = None
+
+    def __init__(self, number: int = -1, args: Sequence[Any] = ()) -> None:
+        self.number, self.args = number, args
+
+
+def whole_job(run: Callable[[Replica], Any], *, uses_replica: bool = True) -> Job:
+    job = Job()
+    job.whole, job.uses_replica = run, uses_replica
+    return job
+
+
+def refuse_batching(functions: list[Any]) -> None:
+    for function in functions:
+        if cells_of(function).changed:
+            reason = "updates variables, as a stateful model or a training step does"
+        elif any(is_on_gpu(spec.variable) for spec in function.maker.outputs):
+            reason = "returns arrays on the GPU"
+        elif not function.maker.outputs or not all(
+            getattr(spec.variable, "ndim", 0) for spec in function.maker.outputs
+        ):
+            reason = "does not return a row for each input"
+        else:
+            continue
+        raise ThreadCtxError(
+            f"Calls of this function cannot be joined: it {reason}. Leave out max_batch_size."
+        )
+
+
+class TheanoBackend(Backend):
+    needs_row_check = True
+
+    def __init__(
+        self, maker: CopyMaker, functions: list[Any], reading: AccessSet, max_rows: int, pads: bool
+    ) -> None:
+        self._maker, self._functions, self.reading = maker, functions, reading
+        self._inputs = [[c for c in each.input_storage if not c.implicit] for each in functions]
+        self._max_rows, self.pads, self._array = max_rows, pads, sys.modules["numpy"].ndarray
+        self.real_calls = Counter[Optional[str]]()  # those that use the real variables
+        self._counts = [self.real_calls]
+        self._common: set[Hashable] = set()  # the keys whose batches are recorded
+
+    def make(self, gpu: Binding | None) -> Replica:
+        replica = self._maker.make(gpu)
+        self._counts.append(replica.counts)
+        return replica
+
+    def device_of(self, replica: Replica) -> int | None:
+        return replica.device
+
+    def job(self, index: int, args: Sequence[Any]) -> Job:
+        """Arrays are joined if they all have the same number of rows. Scalars must be equal."""
+        job = Job(index, args)
+        if self._max_rows == 1 or len(args) != len(cells := self._inputs[index]):
+            return job
+        key: list[Any] = [index]
+        given, rows = list(args), 0
+        for at, arg in enumerate(args):
+            if type(arg) is int:  # as it is, since a recording matches one at once
+                key.append(arg)
+                continue
+            if type(arg) is not self._array:
+                arg = given[at] = _converted(cells[at], arg)
+            if type(arg) is not self._array or (
+                arg.ndim and not 0 < len(arg) == (rows or len(arg))
+            ):
+                return job
+            rows = len(arg) if arg.ndim else rows
+            key += arg.dtype, arg.shape[1:] if arg.ndim else arg.tobytes()
+        if rows:
+            job.args, job.key, job.rows = given, tuple(key), rows
+        return job
+
+    def run(self, replica: Replica, calls: Sequence[Job]) -> list[Any]:
+        job = calls[0]
+        if not job.uses_replica and job.whole:
+            return [job.whole(replica)]
+        replica.reason = None
+        if len(calls) > 1:
+            self._check_worth_joining(job, len(calls))
+            results = self._run_joined(replica, calls, Purpose.SERVE)
+            replica.counts[replica.reason] += len(calls)
+            return results
+        try:
+            result = (
+                job.whole(replica) if job.whole else replica.call(job.state, job.number, job.args)
+            )
+        finally:
+            replica.counts[replica.reason] += 1
+        return [job.finish(result) if job.finish else result]
+
+    def _check_worth_joining(self, job: Job, count: int) -> None:
+        """Each copy records each size of each shape, so with many shapes most batches are new."""
+        if not self._maker.skip_reasons[job.number] and job.key not in self._common:
+            if len(self._common) >= _FEW_SHAPES and count < _CALLS_WORTH_JOINING:
+                raise NotJoined("it has many shapes, and too few calls of this one came together")
+            self._common.add(job.key)
+
+    def rerun(self, replica: Replica, calls: Sequence[Job]) -> list[Any]:
+        return self._run_joined(replica, calls, Purpose.CHECK)
+
+    def _run_joined(self, replica: Replica, jobs: Sequence[Job], purpose: Purpose) -> list[Any]:
+        import numpy as np
+
+        first, rows = jobs[0], sum(job.rows for job in jobs)
+        size = padded(rows, self._max_rows) if self.pads and len(jobs) > 1 else rows
+        args = [
+            np.concatenate([job.args[at] for job in jobs] + [arg[:1]] * (size - rows))
+            if getattr(arg, "ndim", 0)
+            else arg
+            for at, arg in enumerate(first.args)
+        ]
+        whole = replica.call(None, first.number, args, None, purpose)
+        function, start, results = self._functions[first.number], 0, []
+        if any(getattr(part, "shape", ())[:1] != (size,) for part in _outputs(whole)):
+            raise NotJoined("it does not return a row for each input")
+        for job in jobs:
+            result = map_outputs(function, whole, partial(_rows, start, start + job.rows))
+            results.append(job.finish(result) if job.finish else result)
+            start += job.rows
+        return results
+
+    def warm_up(self, replica: Replica, calls: Sequence[Job]) -> None:
+        job = calls[0]
+        if len(calls) > 1:
+            self._common.add(job.key)
+            self._run_joined(replica, calls, Purpose.WARM_UP)
+        elif job.whole is None:  # the others may change the real variables
+            replica.call(None, job.number, job.args, None, Purpose.WARM_UP)
+
+    def have_same_inputs(self, one: Job, other: Job) -> bool:
+        import numpy as np
+
+        return all(map(np.array_equal, one.args, other.args))
+
+    def agree(self, call: Job, one: Any, other: Any, *, same_kernels: bool) -> bool:
+        return all(
+            map(
+                partial(is_close, steps=128 if same_kernels else None),
+                _outputs(one),
+                _outputs(other),
+            )
+        )
+
+    def stats(self) -> dict[str, Any]:
+        return replay_stats(self._counts)
+
+    def free(self, replicas: list[Replica]) -> None:
+        has_memory = any(replica.has_own_contexts for replica in replicas)
+        replicas.clear()
+        self._maker.release()
+        # Theano's functions are full of cycles, and each round lets go of more.
+        for _ in range(4 * has_memory):
+            if not gc.collect():
+                break
+
+
+def _converted(cell: Any, value: Any) -> Any:
+    try:
+        return cell.type.filter(value, cell.strict, cell.allow_downcast)
+    except Exception:
+        return None  # alone, the call gets Theano's own error
+
+
+def _rows(start: int, stop: int, array: Any) -> Any:
+    return array[start:stop].copy()
+
+
+def _outputs(result: Any) -> list[Any]:
+    if isinstance(result, dict):
+        return list(result.values())
+    return result if isinstance(result, list) else [result]

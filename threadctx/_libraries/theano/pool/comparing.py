@@ -1,0 +1,40 @@
+"""Whether two results differ by no more than rounding."""
+
+from __future__ import annotations
+
+from typing import Any
+
+_PART_OF_CHANGE = 0.01
+
+
+def is_close(found: Any, expected: Any, steps: int | None = 16) -> bool:
+    """Within `steps` of the dtype's precision, or with None within half of its digits.
+
+    Even the same kernels differ a little from run to run, if they add atomically.
+    """
+    import numpy as np
+
+    found, expected = np.asarray(found), np.asarray(expected)
+    if (found.shape, found.dtype) != (expected.shape, expected.dtype):
+        return False
+    if found.dtype.kind != "f":
+        return bool(np.array_equal(found, expected))
+    step, scale = np.finfo(found.dtype).eps, np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    slack = (steps * float(step) if steps else float(step) ** 0.5) * scale
+    return bool(np.allclose(found, expected, rtol=0, atol=slack, equal_nan=True))
+
+
+def changed_alike(before: list[Any], found: list[Any], expected: list[Any]) -> bool:
+    """An optimiser magnifies the rounding of a gradient that is about 0, so a variable may differ
+    by a small part of the whole change.
+    """
+    import numpy as np
+
+    error = change = 0.0
+    for arrays in zip(before, found, expected):
+        old, new, right = map(np.asarray, arrays)
+        is_float = right.dtype.kind == "f"
+        if not is_close(new, right):
+            error += np.square(new - right, dtype=float).sum() if is_float else np.inf
+        change += np.nansum(np.square(right - old, dtype=float)) if is_float else 0
+    return bool(error <= _PART_OF_CHANGE**2 * change and np.isfinite(error))

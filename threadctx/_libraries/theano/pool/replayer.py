@@ -1,0 +1,180 @@
+"""Replays one function on one copy, and records it when the policy says so."""
+
+from __future__ import annotations
+
+import copy
+import operator
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from itertools import compress
+from typing import Any
+
+from threadctx._libraries.theano.graphs import Cell, is_on_gpu
+from threadctx._libraries.theano.pool import recordable
+from threadctx._libraries.theano.pool.comparing import changed_alike, is_close
+from threadctx._libraries.theano.pool.fixed_state import FixedState
+from threadctx._libraries.theano.pool.keys import all_same, recording_key
+from threadctx._libraries.theano.pool.memory import failures, release_frames
+from threadctx._libraries.theano.pool.recorder import Recording, as_list, record
+from threadctx._libraries.theano.pool.replica_contexts import ReplicaContexts
+from threadctx._serving.replay.cache import BEING_RECORDED, GraphCache, NotRecorded
+from threadctx._serving.replay.policy import Action, Purpose, Safety
+
+_MAX_ARGUMENT_BYTES = 64 << 20
+
+
+class Replayer:
+    """`weights` pairs the cell of each real weight with a cell of the value that the copy last saw.
+
+    `private` holds the ids of the cells that are the copy's own state.
+    """
+
+    def __init__(
+        self,
+        function: Any,
+        own_contexts: ReplicaContexts,
+        fixed: FixedState,
+        weights: list[tuple[Cell, Cell]],
+        private: set[int],
+        budget: int,
+    ) -> None:
+        self._function, self._own_contexts, self._fixed = function, own_contexts, fixed
+        self._weights, self._cache, self.is_stale = weights, GraphCache[Recording](budget), False
+        maker = function.maker
+        inputs = list(zip(maker.inputs, maker.fgraph.inputs, function.input_storage))
+        self._containers = [container for spec, _, container in inputs if not spec.implicit]
+        self._fed = [recordable.is_only_uploaded(v) for spec, v, _ in inputs if not spec.implicit]
+        kept = [(is_on_gpu(v), container.storage) for spec, v, container in inputs if spec.implicit]
+        self._hidden = [cell for on_gpu, cell in kept if not on_gpu]
+        self.state = [cell for on_gpu, cell in kept if on_gpu and id(cell) in private]
+        self._array, self.shape_result = sys.modules["numpy"].ndarray, _result_shaper(function)
+
+    def replay(self, args: Sequence[Any]) -> list[Any] | None:
+        """The outputs, if a recording fits the call just as it is."""
+        key = recording_key(self._array, args, self._fed, self._hidden, self.state)
+        recording = self._cache.find(key)
+        if (
+            recording
+            and all_same(self._weights)
+            and all_same(recording.state)
+            and not self.is_stale
+        ):
+            return recording.run(list(compress(args, self._fed)))
+        return None
+
+    def call(
+        self, args: Any, kwargs: Any, ordinary: Callable[..., Any], purpose: Purpose
+    ) -> tuple[Any, str | None]:
+        """For a call that `replay` did not answer: its result, and why it was not replayed.
+
+        `ordinary(args, kwargs)` makes it the ordinary way.
+        """
+        if self.is_stale:  # a weight has moved
+            self.is_stale = False
+            self._cache.keep_newest(0)
+        try:
+            converted, key = self._convert(args, kwargs)
+        except NotRecorded as refusal:
+            reason = str(refusal)
+        else:
+            action = self._cache.action_for(key, Safety.SAFE, purpose)
+            if action is Action.RECORD:
+                return self._call_and_record(converted, key, ordinary)
+            reason = self._cache.skip_reason(key)
+            if action is Action.REPLAY:
+                for cell in self.state:
+                    self._fixed.move_in(cell)
+                outputs = self._cache.recordings[key].run(list(compress(converted, self._fed)))
+                if outputs is not None:
+                    return self.shape_result(outputs), None
+                reason = "an index was out of bounds"  # the ordinary call raises Theano's own error
+        return self._call_with_room(ordinary, args, kwargs), reason
+
+    def _call_with_room(self, ordinary: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Recordings give their memory up to a call that needs it."""
+        try:
+            return ordinary(args, kwargs)
+        except failures() as error:
+            is_memory = isinstance(error, MemoryError) or "OUT_OF_MEMORY" in str(error)
+            if not is_memory or not self._cache.recordings:
+                raise
+            self._cache.keep_newest(0)
+            if self.state:  # it may have been half changed
+                raise
+        return ordinary(args, kwargs)
+
+    def _convert(self, args: Any, kwargs: Any) -> tuple[list[Any], Hashable]:
+        """The arguments as Theano would convert them, and the key of their recording."""
+        import numpy as np
+
+        if kwargs or len(args) != len(self._containers):
+            raise NotRecorded("it has keyword or default arguments")
+        if any(arg is None for arg in args):
+            raise NotRecorded("None is one of its arguments")
+        try:
+            arrays = [
+                np.asarray(c.type.filter(arg, c.strict, c.allow_downcast), order="C")
+                for c, arg in zip(self._containers, args)
+            ]
+        except (TypeError, ValueError):
+            raise NotRecorded("Theano does not take the arguments") from None
+        if sum(array.nbytes for array in arrays) > _MAX_ARGUMENT_BYTES:
+            raise NotRecorded("its arguments are too large to be worth it")
+        # An int stays one, so that `replay` finds the key without converting it.
+        converted = [
+            arg if type(arg) is int and not is_fed else array
+            for arg, array, is_fed in zip(args, arrays, self._fed)
+        ]
+        hidden = [[np.asarray(cell[0], order="C")] for cell in self._hidden]
+        if (key := recording_key(self._array, converted, self._fed, hidden, self.state)) is None:
+            raise NotRecorded("the host computes with the values in an array")
+        return converted, key
+
+    def _call_and_record(
+        self, args: list[Any], key: Hashable, ordinary: Callable[..., Any]
+    ) -> tuple[Any, str]:
+        """The answer, and the state afterwards, are those of the ordinary call."""
+        self._fixed.move_out()
+        try:
+            before = [cell[0].copy() for cell in self.state]
+        except failures():
+            self._cache.note_failure(key, reason := "there was no memory to record it")
+            return ordinary(args, {}), reason
+        result = self._call_with_room(ordinary, list(map(copy.copy, args)), {})
+        after, reason = [cell[0] for cell in self.state], BEING_RECORDED
+        try:
+            self._cache.add(key, self._record_and_check(args, before, result, after))
+        except failures() as error:
+            reason = str(error) if isinstance(error, NotRecorded) else "recording it failed"
+            self._cache.note_failure(key, reason)
+            release_frames(error)  # they hold the recording, whose memory the next call needs
+        finally:
+            for cell, value in zip(self.state, after):
+                cell[0] = value
+        return result, reason
+
+    def _record_and_check(
+        self, args: list[Any], before: list[Any], result: Any, after: list[Any]
+    ) -> Recording:
+        for cell, value in zip(self.state, before):
+            cell[0] = value
+            self._fixed.move_in(cell)
+        recording = record(self._function, self._own_contexts, args, self._fed, self.state)
+        outputs = recording.run(list(compress(args, self._fed)))
+        if not (
+            outputs is not None
+            and all(map(is_close, outputs, as_list(self._function, result)))
+            and changed_alike(before, [cell[0] for cell in self.state], after)
+        ):
+            raise NotRecorded("its recording gave another answer")
+        return recording
+
+
+def _result_shaper(function: Any) -> Callable[[Any], Any]:
+    """The opposite of `as_list`."""
+    keys = function.output_keys
+    if function.return_none:
+        return lambda outputs: None
+    if keys is not None:
+        return lambda outputs: dict(zip(keys, outputs))
+    return operator.itemgetter(0) if function.unpack_single else list

@@ -1,0 +1,1 @@
+"""Loading a model once for each GPU."""

@@ -1,0 +1,18 @@
+cimport cython
+
+from threadctx._scope.entries cimport Entry, Kind
+from threadctx._scope.contexts cimport ContextRef
+
+@cython.final
+cdef class Binding:
+    cdef readonly ContextRef _ref
+    cdef unsigned stray_exits
+    cdef bint is_captured
+    cdef object __weakref__
+
+cdef Binding bind(ContextRef ref)
+cdef ContextRef current_ref()
+cdef Entry open_block(Binding binding)
+cdef int bind_thread_as(Kind kind, Binding binding) except -1
+cdef int leave(Entry entry, bint body_raised) except -1
+cdef int report(int faults, bint body_raised) except -1

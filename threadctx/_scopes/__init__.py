@@ -1,1 +1,0 @@
-"""What is built on one scope: targets, capturing, decorators and inheritance."""

@@ -1,0 +1,505 @@
+"""Locks on sets of variables and replicas, which raise in place of a deadlock.
+
+`_serving/DESIGN.md` has the rules. What runs under `monitor` calls no Python and allocates nothing
+that the collector tracks, so no signal handler, finalizer or other thread sees it half done.
+"""
+
+cimport cython
+from cpython.contextvars cimport get_value
+from cpython.exc cimport PyErr_CheckSignals
+from cpython.pythread cimport (
+    PyThread_acquire_lock, PyThread_allocate_lock, PyThread_free_lock, PyThread_release_lock,
+)
+from cpython.tuple cimport PyTuple_GET_ITEM
+
+import _thread
+import os
+import sys
+from contextvars import ContextVar
+from time import monotonic
+
+from threadctx import _errors as errors
+
+cdef extern from "Python.h":
+    """
+    static __thread unsigned long long tc_thread_serial;
+    """
+    unsigned long long tc_thread_serial
+    int PyThread_acquire_lock_timed(PyThread_type_lock, long long timeout, int interruptible) nogil
+    enum:
+        CO_COROUTINE
+        CO_ASYNC_GENERATOR
+
+FORKED_IN_UPDATE = (
+    "This process was forked while another thread was changing the pool's variables, so they may "
+    "be half updated. Set them all again inside `with pool.updating():`, or fork from such a block."
+)
+cdef double FIRST_PATIENCE = 0.05  # seconds for which a waiter holds later arrivals back
+
+# The innermost update that the running code belongs to, and whether a pool has called that code.
+current_update = ContextVar("threadctx update", default=None)
+called_by_pool = ContextVar("threadctx pool", default=False)
+
+cdef object monitor = object()
+cdef list holders = [], waiters = []
+cdef list watches = []  # of ChangeTracker
+cdef dict torn = {}  # by id: variables that a thread was changing when a fork left it behind
+cdef unsigned long long serials = 0
+cdef Py_ssize_t open_updates = 0
+
+
+cdef unsigned long long this_thread() noexcept:
+    """Unlike a thread's identifier, never reused."""
+    global tc_thread_serial, serials
+    if not tc_thread_serial:
+        with cython.critical_section(monitor):
+            serials += 1
+            tc_thread_serial = serials
+    return tc_thread_serial
+
+
+cdef size_t this_ident() except 0:
+    return _thread.get_ident()  # looked up each time, since gevent and eventlet replace it
+
+
+cdef inline size_t address(tuple objects, Py_ssize_t position) noexcept:
+    return <size_t>PyTuple_GET_ITEM(objects, position)
+
+
+@cython.final
+cdef class Keys:
+    """A set of objects, by identity."""
+
+    def __init__(self, objects):
+        self.objects = tuple([each for _, each in sorted({id(o): o for o in objects}.items())])
+
+    cdef bint meets(self, Keys other) noexcept:
+        cdef Py_ssize_t mine = len(self.objects), theirs = len(other.objects)
+        while mine and theirs:
+            if address(self.objects, mine - 1) == address(other.objects, theirs - 1):
+                return True
+            if address(self.objects, mine - 1) > address(other.objects, theirs - 1):
+                mine -= 1
+            else:
+                theirs -= 1
+        return False
+
+
+@cython.final
+cdef class AccessSet:
+    """What a lock covers: variables that it `reads` or `changes`, and `scratch` that it must have
+    to itself. With `for_pool` it waits for updates. With `overwrites` it needs no old values.
+    """
+
+    def __init__(self, reads=(), changes=(), scratch=(), *, for_pool=False, overwrites=False):
+        self.reads, self.changes, self.scratch = Keys(reads), Keys(changes), Keys(scratch)
+        self.writes = Keys(self.changes.objects + self.scratch.objects)
+        self.for_pool, self.overwrites = for_pool, overwrites
+
+
+cdef AccessSet NOTHING = AccessSet()
+
+
+cdef class Resource:
+    """Something that one thread uses at a time."""
+
+
+cdef class Job:
+    """Work that another thread does, and that this one may wait for."""
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(32)
+cdef class LockRequest:
+    def __dealloc__(self):
+        if self.wake != NULL:
+            PyThread_free_lock(self.wake)
+
+
+cdef inline bint clash(AccessSet a, AccessSet b) noexcept:
+    return a.writes.meets(b.writes) or a.writes.meets(b.reads) or a.reads.meets(b.writes)
+
+
+cdef bint is_inside(LockRequest request, LockRequest update) noexcept:
+    cdef LockRequest outer = request.inside
+    while outer is not None and outer is not update:
+        outer = outer.inside
+    return outer is not None
+
+
+cdef bint keeps_out(LockRequest holder, LockRequest request) noexcept:
+    if holder.is_update:
+        return request.for_pool and clash(holder.access, request.access) and not is_inside(request, holder)
+    return holder.thread != request.thread and clash(holder.access, request.access)
+
+
+cdef bint try_to_start(LockRequest request, Py_ssize_t waiters_ahead) noexcept:
+    global serials, open_updates
+    cdef LockRequest other
+    if request.job is not None:
+        return False
+    for other in holders:
+        if keeps_out(other, request):
+            return False
+    if not request.nested:  # those ahead may be waiting for the lock around this one
+        for position in range(waiters_ahead):
+            other = <LockRequest>waiters[position]
+            if other.holds_back and clash(other.access, request.access):
+                return False
+    serials += 1
+    request.serial, request.held = serials, True
+    open_updates += request.is_update
+    holders.append(request)
+    return True
+
+
+cdef void start_waiters() noexcept:
+    cdef Py_ssize_t position = 0
+    cdef LockRequest request
+    while position < len(waiters):
+        request = <LockRequest>waiters[position]
+        if try_to_start(request, position):
+            del waiters[position]
+            PyThread_release_lock(request.wake)
+        else:
+            position += 1
+
+
+cdef bint is_nested(LockRequest request) noexcept:
+    cdef LockRequest holder
+    for holder in holders:
+        if is_held_up_by(holder, request):
+            return True
+    return False
+
+
+cdef inline bint is_held_up_by(LockRequest holder, LockRequest waiter) noexcept:
+    """Whether `holder` cannot end while `waiter` waits."""
+    is_same = holder.thread == waiter.thread if waiter.job is None else holder.ident == waiter.ident
+    return holder.tied_to_thread and is_same or holder.is_update and is_inside(waiter, holder)
+
+
+cdef bint is_held_up(LockRequest holder) noexcept:
+    cdef LockRequest waiter
+    for waiter in waiters:
+        if waiter.stuck and is_held_up_by(holder, waiter):
+            return True
+    return False
+
+
+cdef bint is_taken_for_good(Resource resource) noexcept:
+    cdef LockRequest waiter
+    for waiter in waiters:
+        if waiter.stuck and waiter.ident in (resource.holder, resource.assignee):
+            return True
+    return False
+
+
+cdef bint has_no_hope(LockRequest request) noexcept:
+    cdef LockRequest holder
+    cdef list options
+    if request.job is None:
+        for holder in holders:
+            if keeps_out(holder, request) and is_held_up(holder):
+                return True
+        return False
+    options = request.job.options
+    if not options:
+        return False
+    for resource in options:
+        if not is_taken_for_good(<Resource>resource):
+            return False
+    return True
+
+
+cdef bint must_give_up(LockRequest request) noexcept:
+    """Takes every waiter for stuck, then clears each one that has a way forward."""
+    cdef LockRequest waiter
+    cdef bint cleared = True
+    for waiter in waiters:
+        waiter.stuck = not waiter.may_give_up
+    while cleared and request.stuck:
+        cleared = False
+        for waiter in waiters:
+            if waiter.stuck and not has_no_hope(waiter):
+                waiter.stuck, cleared = False, True
+    request.may_give_up |= request.stuck  # so that the others in the cycle go on waiting
+    return request.stuck
+
+
+cdef LockRequest new_request(AccessSet access):
+    cdef LockRequest request = LockRequest.__new__(LockRequest)
+    request.access, request.tied_to_thread = access, True
+    request.thread, request.ident = this_thread(), this_ident()
+    request.for_pool = access.for_pool or get_value(called_by_pool)
+    if open_updates:
+        request.inside = get_value(current_update)
+    return request
+
+
+cdef bint holds(AccessSet access) except -1:
+    """Whether the running code has a lock, or is in an update, that a user of `access` may have to
+    wait for, or behind.
+    """
+    cdef LockRequest holder, here
+    if access is None or not holders:
+        return False
+    here = new_request(access)
+    with cython.critical_section(monitor):
+        for holder in holders:
+            is_ours = is_inside(here, holder) if holder.is_update else holder.ident == here.ident
+            if is_ours and (clash(holder.access, access) or holder.access.reads.meets(access.reads)):
+                return True
+    return False
+
+
+cdef LockRequest acquire(AccessSet access):
+    cdef LockRequest request = new_request(access)
+    begin(request, -1)
+    return request
+
+
+cpdef bint wait_unless_endless(Job job, wait) except -1:
+    """Calls `wait(seconds)` until that returns true, and raises if the job could never end.
+
+    Returns False at once if this thread holds nothing, since it is then part of no deadlock.
+    """
+    cdef LockRequest request = new_request(NOTHING)
+    cdef bint is_endless = False
+    request.job = job
+    with cython.critical_section(monitor):
+        if not is_nested(request):
+            return False
+        waiters.append(request)
+    try:
+        while not wait(FIRST_PATIENCE):
+            with cython.critical_section(monitor):
+                is_endless = must_give_up(request)
+            if is_endless:
+                raise errors.ThreadCtxError(errors.ENDLESS_WAIT)
+    finally:
+        release(request)
+    return True
+
+
+cdef bint begin(LockRequest request, double timeout) except -1:
+    if torn and request.for_pool and not request.access.overwrites:
+        for variable in request.access.reads.objects + request.access.changes.objects:
+            if id(variable) in torn:
+                raise errors.ThreadCtxError(FORKED_IN_UPDATE)
+    with cython.critical_section(monitor):
+        if request.inside is not None:
+            note_updates_so_far(request.inside)
+        request.nested = len(waiters) and is_nested(request)
+        if try_to_start(request, len(waiters)):
+            return True
+    return timeout != 0 and wait(request, timeout)
+
+
+cdef bint wait(LockRequest request, double timeout) except -1:
+    cdef bint hopeless, started = False
+    request.wake = PyThread_allocate_lock()
+    if request.wake == NULL:
+        raise MemoryError
+    PyThread_acquire_lock(request.wake, 0)
+    request.holds_back, request.may_give_up = True, timeout > 0
+    try:
+        with cython.critical_section(monitor):
+            request.nested = is_nested(request)
+            hopeless = False
+            if not try_to_start(request, len(waiters)):
+                waiters.append(request)
+                hopeless = request.nested and must_give_up(request)
+        if hopeless:
+            raise errors.ThreadCtxError(errors.ENDLESS_WAIT)
+        started = sleep_until_started(request, timeout)
+    finally:
+        if not started:
+            release(request)
+    return started
+
+
+cdef bint sleep_until_started(LockRequest request, double timeout) except -1:
+    """Holds later arrivals back in rounds. In between, it lets them pass a long holder that it must
+    wait for anyway, and which may be waiting for one of them by some means that we cannot see.
+    """
+    cdef double patience = FIRST_PATIENCE, now = monotonic()
+    cdef double round_ends = now + patience, deadline = now + timeout
+    cdef unsigned long long round_began = serials
+    cdef long long microseconds
+    while not request.held:
+        if timeout > 0 and now >= deadline:
+            return False
+        microseconds = <long long>(1e6 * FIRST_PATIENCE)
+        if timeout > 0:
+            microseconds = min(microseconds, <long long>(1e6 * (deadline - now)) + 1)
+        with nogil:
+            PyThread_acquire_lock_timed(request.wake, microseconds, 1)
+        PyErr_CheckSignals()
+        now = monotonic()
+        with cython.critical_section(monitor):
+            if request.holds_back and now >= round_ends:
+                request.holds_back = False
+                start_waiters()
+            elif not request.holds_back and not is_kept_out_since(request, round_began):
+                patience *= 4
+                request.holds_back, round_began, round_ends = True, serials, now + patience
+    return True
+
+
+cdef bint is_kept_out_since(LockRequest request, unsigned long long serial) noexcept:
+    cdef LockRequest holder
+    for holder in holders:
+        if holder.serial <= serial and keeps_out(holder, request):
+            return True
+    return False
+
+
+cdef void release(LockRequest request) noexcept:
+    """Releases a lock, or ends the wait for one. Doing it again does nothing."""
+    cdef bint was_held
+    with cython.critical_section(monitor):
+        was_held = request.held
+        withdraw(request)
+        if waiters:
+            start_waiters()
+    if torn and was_held and request.access.overwrites:
+        for variable in request.access.changes.objects:
+            torn.pop(id(variable), None)
+
+
+cdef void withdraw(LockRequest request) noexcept:
+    global open_updates
+    cdef list queue = holders if request.held else waiters
+    if request.held:
+        request.held = False
+        open_updates -= request.is_update
+        note_changes(request.access)
+    for position in range(len(queue) - 1, -1, -1):
+        if queue[position] is request:
+            del queue[position]
+            break
+
+
+cdef void note_changes(AccessSet access) noexcept:
+    cdef ChangeTracker watch
+    cdef tuple changed = access.changes.objects, watched
+    cdef Py_ssize_t position, other
+    for watch in watches:
+        watched, other = watch.variables.objects, 0
+        for position in range(len(watched)):
+            while other < len(changed) and address(changed, other) < address(watched, position):
+                other += 1
+            if other == len(changed):
+                break
+            if address(changed, other) == address(watched, position):
+                watch.marks[position] = True
+                watch.any = True
+
+
+cdef void note_updates_so_far(LockRequest update) noexcept:
+    """The body of an update may have written to its variables by any means."""
+    while update is not None:
+        if update.held:
+            note_changes(update.access)
+        update = update.inside
+
+
+@cython.final
+cdef class ChangeTracker:
+    """Notes which of `variables` change under a lock, until it is closed."""
+
+    cdef Keys variables
+    cdef list marks
+    cdef readonly bint any
+
+    def __init__(self, variables):
+        self.variables = Keys(variables)
+        self.marks = [False] * len(self.variables.objects)
+        watches.append(self)
+
+    def catch_up(self, refresh):
+        """Calls `refresh(variable)` for each changed one. Hold a lock that reads them all."""
+        for position, variable in enumerate(self.variables.objects):
+            if self.marks[position]:
+                refresh(variable)
+                self.marks[position] = False
+        self.any = True in self.marks
+
+    def clear(self):
+        self.marks, self.any = [False] * len(self.marks), False
+
+    def close(self):
+        with cython.critical_section(monitor):
+            watches.remove(self)
+
+
+def call_with_access(AccessSet access not None, function, /, *args, **kwargs):
+    cdef LockRequest request = acquire(access)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        release(request)
+
+
+def is_inside_update():
+    cdef LockRequest update = get_value(current_update) if open_updates else None
+    while update is not None and not update.held:
+        update = update.inside
+    return update is not None
+
+
+cdef bint shares_its_thread():
+    """Whether the caller is a coroutine or a greenlet, which can resume on this thread alone."""
+    frame = sys._getframe()
+    while frame is not None and not frame.f_code.co_flags & (CO_COROUTINE | CO_ASYNC_GENERATOR):
+        frame = frame.f_back
+    return frame is not None or "greenlet" in sys.modules
+
+
+@cython.no_gc_clear
+cdef class Update:
+    """A `with` block that has what it names to itself. Any thread may end it.
+
+    It ends when it is dropped too, since Python can skip `__exit__` when a signal comes.
+    """
+
+    cdef readonly AccessSet access
+    cdef list requests
+
+    def __init__(self, AccessSet access not None):
+        self.access, self.requests = access, []
+
+    def __enter__(self):
+        cdef LockRequest request = new_request(self.access)
+        while request.inside is not None and not request.inside.held:
+            request.inside = request.inside.inside
+        request.is_update, request.tied_to_thread = True, shares_its_thread()
+        begin(request, -1)
+        self.requests.append(request)
+        current_update.set(request)  # never reset: an update that has ended counts for nothing
+
+    def __exit__(self, kind, error, traceback):
+        end_update(self.requests.pop())
+
+    def __dealloc__(self):
+        while self.requests:
+            end_update(self.requests.pop())
+
+
+cdef void end_update(LockRequest request) noexcept:
+    release(request)
+    request.access = None  # `current_update` still has the request, and must not keep the weights alive
+
+
+def forget_lost_threads():
+    cdef LockRequest request, here = new_request(AccessSet())
+    for request in waiters + holders:
+        if request.thread != here.thread and not is_inside(here, request):
+            if request.held:
+                torn.update({id(variable): variable for variable in request.access.changes.objects})
+            withdraw(request)
+
+
+os.register_at_fork(after_in_child=forget_lost_threads)

@@ -1,0 +1,1 @@
+"""Replaying calls as CUDA graphs: what to record, what to keep, and launching."""

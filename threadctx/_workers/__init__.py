@@ -1,1 +1,0 @@
-"""Giving GPUs to threads and processes: pools, streams and child environments."""
