@@ -48,11 +48,11 @@ nav:
   - Contributing:
       - CONTRIBUTING.md
       - docs/architecture.md
-      - threadctx/_core/DESIGN.md
-      - threadctx/_inherit/DESIGN.md
+      - threadctx/_scope/DESIGN.md
+      - threadctx/_follow/DESIGN.md
       - threadctx/_serving/DESIGN.md
       - threadctx/_watch/DESIGN.md
-      - threadctx/_workers/DESIGN.md
-      - threadctx/_claims/DESIGN.md
+      - threadctx/_executors/DESIGN.md
+      - threadctx/_gpus/DESIGN.md
       - threadctx/_libraries/torch/DESIGN.md
       - threadctx/_libraries/theano/DESIGN.md

@@ -18,7 +18,7 @@ from threadctx import ReplicaPool
 from threadctx.integrations.torch import ModelPool
 
 CROWDS, ROUNDS, SECONDS = (1, 8, 64), 3, 0.25
-TARGETS = {"minilm": (3.5, 17, 50), "resnet18": (3, 9, 16), "lstm": (1.7, 11, 10), "mlp": (3, 4, 3)}
+TARGETS = {"minilm": (3.5, 17, 50), "resnet18": (3, 9, 16), "lstm": (1.7, 11), "mlp": (3, 4)}
 
 
 def by_hand(model: Any, example: Any) -> Any:

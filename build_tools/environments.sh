@@ -40,7 +40,7 @@ create_core() {
 
 create_tools() {
     create_demo "$1"
-    pip_in "$1" ruff mypy pytest build auditwheel patchelf check-jsonschema
+    pip_in "$1" ruff cython-lint mypy pytest build auditwheel patchelf check-jsonschema
     pip_in "$1" 'mkdocs<2' mkdocs-material celery
 }
 

@@ -26,7 +26,7 @@ model = keras.Sequential(
         keras.layers.Dense(10, activation="softmax"),
     ]
 )
-pool = ModelPool(model, size=8, devices=gpus, replay=True, max_batch_size=64, max_waiting=512)
+pool = ModelPool(model, devices=gpus, replay=True, max_batch_size=64, max_waiting=512)
 
 
 class Handler(BaseHTTPRequestHandler):

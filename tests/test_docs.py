@@ -100,10 +100,12 @@ def test_each_public_name_has_an_example(module):
     assert bare == []
 
 
-@pytest.mark.parametrize(("stub", "module"), [("scope", threadctx), ("cuda_api", threadctx.driver)])
+@pytest.mark.parametrize(
+    ("stub", "module"), [("_scope/scope", threadctx), ("_driver/cuda_api", threadctx.driver)]
+)
 def test_the_stubs_repeat_the_compiled_docstrings(stub, module):
     """An editor cannot read a compiled module, so it shows the stub's docstring."""
-    tree = ast.parse((ROOT / "threadctx" / "_core" / f"{stub}.pyi").read_text())
+    tree = ast.parse((ROOT / "threadctx" / f"{stub}.pyi").read_text())
     public = [node for node in tree.body if getattr(node, "name", None) in module.__all__]
     assert public
     for node in public:

@@ -39,7 +39,7 @@ def imports(types_too):
     graph = {name: set() for name in sources}
     for name, text in sources.items():
         for package, members, whole in IMPORT.findall(text):
-            words = re.findall(r"(?<!as )\b\w+", members.split("#")[0])
+            words = re.findall(r"\w+", re.sub(r" as \w+|#.*", "", members))
             candidates = [f"{package}.{word}" for word in words]
             graph[name] |= {each if each in sources else package for each in candidates} or {whole}
     return graph

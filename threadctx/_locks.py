@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import threading
 import weakref
+from operator import attrgetter
+from typing import TYPE_CHECKING
 
 _all_locks: weakref.WeakSet[ForkSafeLock] = weakref.WeakSet()
 
@@ -22,11 +24,14 @@ class ForkSafeLock:
     def release(self) -> None:
         self._lock.release()
 
-    def __enter__(self) -> bool:
-        return self.acquire()
+    if TYPE_CHECKING:
 
-    def __exit__(self, *error: object) -> None:
-        self._lock.release()
+        def __enter__(self) -> bool: ...
+        def __exit__(self, *error: object) -> None: ...
+
+    else:  # the lock's own methods: a signal handler could raise inside Python ones, and leak it
+        __enter__ = property(attrgetter("_lock.__enter__"))
+        __exit__ = property(attrgetter("_lock.__exit__"))
 
 
 def _free_locks_of_lost_threads() -> None:

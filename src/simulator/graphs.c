@@ -16,7 +16,7 @@ struct CUgraph_st {
     unsigned unsafe_calls_before;
 };
 
-/* While any capture is in the global mode, a wait on a thread that is not relaxed spoils it. */
+/* While any capture is in the global mode, a wait on a thread that is not relaxed invalidates it. */
 static _Atomic unsigned global_captures, unsafe_calls;
 static __thread int thread_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 

@@ -11,6 +11,7 @@ import signal
 import sys
 import threading
 import time
+from contextvars import ContextVar
 
 import pytest
 from support import import_theano
@@ -20,6 +21,7 @@ from threadctx.integrations.theano import FunctionPool
 
 pytestmark = [pytest.mark.theano, pytest.mark.fresh_process]
 SIZE = 2
+HOOKS = ContextVar("hooks", default=())  # a call that waits runs on another thread, in its context
 
 
 class Injected(Exception):
@@ -30,11 +32,11 @@ class World:
     """Pairs of weights, in each of which both are always equal; and pools that overlap on them."""
 
     def __init__(self, theano):
-        tt, self.hooks = theano.tensor, threading.local()
+        tt = theano.tensor
 
         @theano.compile.ops.as_op([tt.dscalar], [tt.dscalar])
         def pause(value):
-            vars(self.hooks).pop("next", lambda: time.sleep(0))()
+            HOOKS.get().pop()() if HOOKS.get() else time.sleep(0)
             return value.copy()
 
         def function(*args, **kwargs):
@@ -76,7 +78,7 @@ class World:
             meanwhile()
 
     def failing_call(self, chance):
-        self.hooks.next = self.fail
+        HOOKS.set([self.fail])
         with pytest.raises(Injected):
             self.call(chance)
 
@@ -95,10 +97,10 @@ class World:
             self.update(chance, lambda: inner(chance))
 
     def nested_in_a_call(self, chance):
-        self.hooks.next = lambda: self.call(chance)
+        HOOKS.set([lambda: self.call(chance)])
         with contextlib.suppress(ThreadCtxError):
             self.call(chance)
-        vars(self.hooks).clear()
+        HOOKS.set(())
 
     def fork(self, chance):
         if not (child := os.fork()):
@@ -117,7 +119,7 @@ class World:
             together = threading.Barrier(SIZE, timeout=20)
 
             def meet(pool=pool, together=together):
-                self.hooks.next = together.wait
+                HOOKS.set([together.wait])
                 assert pool() == 0
 
             watch([meet] * SIZE)

@@ -8,4 +8,6 @@ cdef inline bint pop_to(CUcontext previous, CUcontext *popped) noexcept:
     cdef CUcontext current = NULL
     if api.cuCtxPopCurrent(popped) != CUDA_SUCCESS:
         popped[0] = NULL
-    return popped[0] != NULL and api.cuCtxGetCurrent(&current) == CUDA_SUCCESS and current == previous
+    if popped[0] == NULL:
+        return False
+    return api.cuCtxGetCurrent(&current) == CUDA_SUCCESS and current == previous

@@ -135,7 +135,7 @@ def _run_pickled(call: bytes) -> Any:
 
 
 def _attempt(binding: Binding, run: Callable[[Any], Any], call: Any) -> tuple[bool, bytes]:
-    """Whether the process is spoilt now, and the pickled outcome."""
+    """Whether the process has a sticky error now, and the pickled outcome."""
     try:
         result = run_task(binding, run, (call,))
         # A kernel that is still running must not fail the next task in place of this one.

@@ -4,7 +4,7 @@ cimport cython
 from cpython.ref cimport Py_DECREF, Py_INCREF, Py_XDECREF, PyObject
 from cpython.weakref cimport PyWeakref_NewRef
 
-from threadctx._follow.last_places cimport pin_doomed_generators
+from threadctx._follow.last_places cimport pin_collected_generators
 from threadctx._follow.pausing cimport PausedScopes, has_opened
 from threadctx._scope.entries cimport (
     BOUND_INSIDE, THREAD, Entry, Followed, ThreadState, current_task, thread_state,
@@ -41,11 +41,11 @@ cdef class CycleFinalizer:
         cdef BoundGenerator owner
         if self.owner != NULL and not tc_is_being_freed(self.owner):
             owner = <BoundGenerator>self.owner  # held, since closing it may break its cycle
-            pin_doomed_generators()
+            pin_collected_generators()
             owner.let_go()
 
 
-@cython.no_gc_clear  # __dealloc__ needs the cycle_finalizer
+@cython.no_gc_clear  # __dealloc__ needs `cycle_finalizer`
 cdef class BoundGenerator:
     """Stands for the generator `body`, which runs in `binding` and is cleaned up there.
 
@@ -206,7 +206,7 @@ cdef bint is_inside(ScopeToken scope) except -1:
 
 
 cdef object bind_new_async_generators(ContextRef home):
-    """An async generator keeps the finaliser that the thread has when it is first iterated."""
+    """Sets the thread's finaliser, which an async generator keeps from its first step."""
     cdef PyObject **slot = tc_async_generator_finalizer()
     if slot[0] == NULL:
         return None
@@ -250,7 +250,7 @@ cdef class AsyncGeneratorFinalizer:
 @cython.final
 @cython.no_gc_clear
 cdef class BoundCoroutine(BoundGenerator):
-    """Likewise for a coroutine. `async with` works in it."""
+    """A BoundGenerator for a coroutine. `async with` works in it."""
 
     def __await__(self):
         return self

@@ -31,7 +31,7 @@ cdef class LastPlace:
     def __call__(self, watch):
         cdef Entry entry
         if self.pinned is None and not tc_is_being_freed(self.generator):
-            pin_doomed_generators()
+            pin_collected_generators()
         del places[<uintptr_t>self.generator]
         try:
             entry = open_entry(None, self.ref, CALL)
@@ -62,8 +62,10 @@ cdef int note_last_place(object generator, ContextRef ref, list blocks) except -
     return 0
 
 
-cdef int pin_doomed_generators() except -1:
-    """Call this before running any garbage's code, which may free one whose callback is to come."""
+cdef int pin_collected_generators() except -1:
+    """Keeps alive the collected generators whose callbacks have yet to run. Call it before any
+    garbage's own code, which could free them.
+    """
     cdef LastPlace place
     if not TC_COLLECTOR_HOLDS_GARBAGE:
         for place in places.values():

@@ -1,4 +1,4 @@
-"""Scopes that pause with the code that is in them: a task, a generator, a response or a greenlet."""
+"""Scopes that pause with their code: a task, a generator, a response or a greenlet."""
 
 from threadctx._driver.cuda_api cimport CUcontext, api, peek, set_current
 from threadctx._scope.contexts cimport ref_of
@@ -57,7 +57,7 @@ cdef class PausedScopes:
 
 
 cdef ContextRef scope_ref():
-    """What a new task or greenlet takes along. The thread's own binding serves it anyway."""
+    """The context for a new task or greenlet, or None if the thread's own binding will do."""
     cdef Entry top = top_entry()
     return None if top is None or top.shared or top.generation != api.generation else current_ref()
 
@@ -132,4 +132,4 @@ cdef void resume_greenlet(ThreadState state, PausedScopes scopes) noexcept:
     for entry in reversed(scopes.entries):
         serial = entry.serial
         resume_entry(entry)
-        entry.serial = serial  # the calls that the greenlet is in hold marks
+        entry.serial = serial  # calls that are open in the greenlet compare serials with theirs

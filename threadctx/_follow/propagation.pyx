@@ -110,7 +110,7 @@ cdef bint prepare_worker(ThreadState state, bint initialized) except -1:
 
 
 cdef int note_initial_context(ThreadState state) except -1:
-    """An initializer may have chosen a GPU in some library's own way."""
+    """Notes whether an initializer chose a GPU in some library's own way."""
     cdef Entry top = state.top
     if top is not None and top.kind == INHERITED:
         if peek() != top.ref.context:
@@ -145,7 +145,7 @@ cdef bint has_initializer(object pool) except -1:
 
 
 cpdef carry(function, pool):
-    """`function`, if any, as Work for `pool`. Even unbound, it must end what earlier work began."""
+    """Wraps `function` even with no scope, so that the worker drops the last task's context."""
     if function is None or type(function) is Work:
         return function
     cdef Work work = new_work(function)

@@ -9,7 +9,7 @@ from threadctx._scope.tokens cimport (
     ScopeToken, get_token, new_token, set_token, tc_is_entered, tc_task_context,
 )
 from threadctx._scope.entries cimport (
-    CARRIED, IDLE, Entry, Followed, ThreadState, task_is_followed, thread_state,
+    COPIED, IDLE, Entry, Followed, ThreadState, task_is_followed, thread_state,
 )
 from threadctx._follow.generators cimport bind_new_async_generators, unbind_new_async_generators
 from threadctx._follow.pausing cimport PausedScopes, has_opened, scope_ref, unopened
@@ -28,7 +28,7 @@ cdef dict kept = {}  # a Context's address -> the scopes that it has and its cop
 
 
 cdef PausedScopes kept_for(object context):
-    """The entry goes when the Context does."""
+    """The Context's paused scopes, which are dropped along with it."""
     address = <size_t><PyObject *>context
     cdef PausedScopes scopes = kept.get(address)
     if scopes is None:
@@ -72,7 +72,7 @@ cdef bint is_new_thread():
 
 
 cdef ScopeToken token_for(ThreadState state, TaskStep step):
-    """A Context with no scope borrows its thread's, so that copies take that to other threads."""
+    """The scope to open. A Context with none takes its thread's, to pass on to its copies."""
     cdef ScopeToken token = get_token()
     if token is not None and step.outer is None and not step.mark and is_new_thread():
         set_token(None)
@@ -99,11 +99,11 @@ cdef int open_scopes(ThreadState state, TaskStep step) except -1:
             state.top.task == tc_task_context()):
         return 0
     elif inherited is state.placed_for and state.top is state.placed:
-        return 0  # a pool has placed this work, and knew more than the variable does
+        return 0  # a pool chose this work's GPU, which wins over the submitter's
     elif scopes is None:
         scopes = PausedScopes()
     if inherited is not None and inherited.ref is not None:
-        scopes.entries.append(unopened(inherited.ref, CARRIED))
+        scopes.entries.append(unopened(inherited.ref, COPIED))
     if not scopes.entries:
         return 0
     state.is_switching = True
@@ -139,7 +139,7 @@ cdef int end_innermost(ThreadState state) except -1:
         state.is_switching = False
         # The variable is enough to open an inherited scope again, unless the task switched GPU.
         paused = [entry for entry in scopes.entries if entry.kind != IDLE
-                  and (entry.kind != CARRIED or entry.switched_to is not None)]
+                  and (entry.kind != COPIED or entry.switched_to is not None)]
         if paused:
             kept_for(context).entries = paused
 

@@ -35,6 +35,6 @@ def describe(holder: dict[str, Any]) -> str:
     if holder["user"]:
         text += f" of {holder['user']}"
     if command := holder["command"]:
-        # As a literal, since a stranger's command may hold control characters.
+        # As a literal, since another user's command may hold control characters.
         text += f" ({command[:_MAX_COMMAND]!a}{'...' * (len(command) > _MAX_COMMAND)})"
     return text

@@ -115,7 +115,7 @@ class Waiter:
             self._has_spoken = True
         if self._terms.count > 1:
             self._reserve()
-        # The first in line look often, and the rest seldom, so that a crowd costs little.
+        # The earliest waiters look often and the rest seldom, so that many waiters cost little.
         self._ledger.mark(self._line, self._ticket)
         row = len(self._gpus)
         ahead = len(list(islice(self._ledger.marks(self._line, self._ticket), _ROWS * row)))

@@ -1,4 +1,4 @@
-"""What the ASGI and WSGI middleware share: the GPUs, inheritance, and ending a spoilt process."""
+"""What the ASGI and WSGI middleware share: the GPUs, inheritance, and exiting on sticky errors."""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
 """Lets loaders wait for each other without deadlock.
 
-A loader may call another, on its own thread or on one that it waits for. So a turn is lent to
-any thread that its holder is waiting for.
+Loaders take turns because libraries change their globals while they load: two calls of
+`from_pretrained` at once give untied weights or the wrong dtype. A loader may call another, on a
+thread that it waits for. So a turn is lent to any thread that its holder's frames are waiting for.
 """
 
 from __future__ import annotations
@@ -33,17 +34,17 @@ class Waiting:
     def __init__(self) -> None:
         self.changed = threading.Condition()
         self.loading = Turn()
-        self._obstacles: dict[int, Callable[[], Turn | int]] = {}
+        self._blockers: dict[int, Callable[[], Turn | int]] = {}
 
-    def until(self, is_ready: Callable[[], bool], obstacle: Callable[[], Turn | int]) -> None:
-        """`obstacle()` is the turn or the thread that is in the way. Needs `changed`."""
+    def until(self, is_ready: Callable[[], bool], blocker: Callable[[], Turn | int]) -> None:
+        """`blocker()` is the turn or the thread that is in the way. Needs `changed`."""
         me = threading.get_ident()
-        self._obstacles[me] = obstacle
+        self._blockers[me] = blocker
         try:
             while not is_ready():
                 self.changed.wait(_RECHECK_SECONDS)
         finally:
-            self._obstacles.pop(me, None)
+            self._blockers.pop(me, None)
 
     def is_open(self, turn: Turn) -> bool:
         return not turn.holders or self.waits_for_me(turn.holders[-1], through_turns=True)
@@ -51,17 +52,17 @@ class Waiting:
     def waits_for_me(self, thread: int, *, through_turns: bool = False) -> bool:
         seen = set()
         while thread != threading.get_ident():
-            if thread not in self._obstacles:
+            if thread not in self._blockers:
                 return _joins_this_thread(thread)
             seen.add(thread)
-            obstacle = self._obstacles[thread]()
-            if isinstance(obstacle, Turn):
-                if not through_turns or not obstacle.holders:
+            blocker = self._blockers[thread]()
+            if isinstance(blocker, Turn):
+                if not through_turns or not blocker.holders:
                     return False
-                obstacle = obstacle.holders[-1]
-            if obstacle in seen:
+                blocker = blocker.holders[-1]
+            if blocker in seen:
                 return False
-            thread = obstacle
+            thread = blocker
         return True
 
     @contextmanager
@@ -102,7 +103,7 @@ class Attempt:
                 )
             return False
 
-        waiting.until(is_ready, lambda: self._obstacle(turn))
+        waiting.until(is_ready, lambda: self._blocker(turn))
         if self.failure:
             raise self.failure[0].with_traceback(self.failure[1])
         if not self.is_over:
@@ -110,7 +111,7 @@ class Attempt:
             turn.holders.append(self._runner)
         return not self.is_over
 
-    def _obstacle(self, turn: Turn) -> Turn | int:
+    def _blocker(self, turn: Turn) -> Turn | int:
         # A thread that is about to wake must not look blocked, so it waits for an empty Turn.
         return Turn() if self.is_over else self._runner or turn
 
@@ -119,7 +120,7 @@ class Attempt:
         if (runner := self._runner) is not None:
             waiting.until(
                 lambda: self.is_over or waiting.waits_for_me(runner),
-                lambda: self._obstacle(waiting.loading),
+                lambda: self._blocker(waiting.loading),
             )
 
 

@@ -20,6 +20,6 @@ cdef class ContextRef:
     cdef unsigned long long hooks_at  # the version of the imports for which those hold
 
     cdef ContextRef activate(self)
-    cdef tuple hooks(self)
+    cdef tuple library_hooks(self)
 
 cdef ContextRef ref_of(CUcontext context)

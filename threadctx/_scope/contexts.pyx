@@ -53,7 +53,7 @@ cdef class ContextRef:
         """The ContextRef that this stands for. Initialises nothing."""
         if self.locate is None:
             return self
-        # Not kept: a forked child may number its GPUs differently.
+        # The answer is not cached: a forked child may number its GPUs differently.
         return self.located if self.located is not None else self.locate(False)
 
     @property
@@ -88,7 +88,7 @@ cdef class ContextRef:
                 check(CUDA_ERROR_CONTEXT_IS_DESTROYED, "cuCtxGetId")
         return self
 
-    cdef tuple hooks(self):
+    cdef tuple library_hooks(self):
         cdef unsigned long long now = version()
         if self.hooks_at == now:
             return self.last_hooks
@@ -98,7 +98,7 @@ cdef class ContextRef:
             found, complete = hooks.library_hooks_for(self)
             if not complete or now != version():
                 return <tuple>found
-            # Never dropped, so a thread without the GIL may read `last_hooks` with no lock.
+            # Plans are never dropped, so free threads may read `last_hooks` with no lock.
             found = self.plans.setdefault(libraries, found)
         with cython.critical_section(self):
             self.last_hooks, self.hooks_at = found, now

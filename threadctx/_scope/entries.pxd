@@ -9,7 +9,7 @@ cdef enum Kind:
     CALL       # lasts for one call, whose caller holds the entry
     THREAD     # bind_thread()
     INHERITED  # what a thread or greenlet began in
-    CARRIED    # what a task or callback got with its copy of a Context
+    COPIED    # what a task or callback got with its copy of a Context
     IDLE       # keeps a pool's worker bound between tasks
     ABANDONED  # left out of order; goes when those above it have
 
@@ -26,7 +26,7 @@ cdef class Entry:
     cdef bint is_open
     cdef bint shared  # the thread's own, which stays while its tasks and greenlets switch
     cdef unsigned long long serial  # rises with each entry that the thread opens
-    cdef unsigned stray_exits  # its Binding's count of them when it opened
+    cdef unsigned stray_exits  # its Binding's count of unmatched exits, when it opened
     cdef object binding
     cdef ContextRef ref
     cdef ContextRef switched_to  # while it is paused: what the body had put in its slot
@@ -34,9 +34,9 @@ cdef class Entry:
     cdef unsigned generation
     cdef void *task
     cdef ScopeToken token  # what it has put in the ContextVar of `task`, or None
-    cdef ScopeToken last_token  # kept while it is paused, so that copies made in it can be told
+    cdef ScopeToken last_token  # reused on resuming, so that copies of it still match
     cdef tuple hooks
-    cdef Py_ssize_t entered  # how many of them
+    cdef Py_ssize_t entered  # how many of `hooks` have been entered
     cdef object saved
 
 # The coroutine that is running, if its scopes will pause with it.

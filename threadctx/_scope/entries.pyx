@@ -81,7 +81,7 @@ cdef Entry top_entry():
 
 
 cdef void *current_task() noexcept:
-    """Differs between asyncio tasks and greenlets, which interleave on one thread."""
+    """An identity for the running task or greenlet, several of which share a thread."""
     return tc_task_context()
 
 
@@ -97,7 +97,7 @@ cdef bint in_green_thread() except -1:
 
 
 cdef bint is_ours(Entry entry) except -1:
-    """False for None, and for the real thread's entries if a green thread asks."""
+    """Whether the running code may close it. A green thread may not close its real thread's."""
     return entry is not None and not (entry.shared and in_green_thread())
 
 
@@ -108,7 +108,7 @@ cdef int notice_imports(ThreadState state) except -1:
     state.follows_greenlets = True
     cdef Entry entry = state.top
     if not hooks.follow_greenlets():
-        while entry is not None:  # open before we followed, so their greenlet is unknown
+        while entry is not None:  # these opened earlier, so their greenlet is unknown
             entry.shared, entry = True, entry.below
     return 0
 
@@ -132,7 +132,7 @@ cdef int reopen_entry(Entry entry) except -1:
     """Open an entry that is not open, on any thread. It stays the object that its holder knows."""
     cdef ThreadState state = thread_state()
     cdef ContextRef ref = entry.ref.activate()
-    cdef tuple libraries = ref.hooks() if ref.context != NULL or ref.on_cpu else ()
+    cdef tuple libraries = ref.library_hooks() if ref.context != NULL or ref.on_cpu else ()
     if state.imports_seen != version():
         notice_imports(state)
     if ref.context != NULL:
@@ -169,7 +169,7 @@ cdef int enter_libraries(Entry entry, tuple libraries) except -1:
             # A chain of pairs, newest first. The usual single hook needs none.
             entry.saved = (saved, entry.saved) if entry.entered else saved
             entry.entered += 1
-        if context != NULL and not entry.ref.primary:  # cudaSetDevice in a hook will have evicted it
+        if context != NULL and not entry.ref.primary:  # a hook's cudaSetDevice has evicted it
             set_current(context)
         entered_all = True
     finally:
@@ -274,7 +274,7 @@ cdef int close_all() except -1:
 
 
 cdef int clear_stack() except -1:
-    """Leave this thread with no scope and no context; a green one, with the real thread's."""
+    """Closes all scopes and pops all contexts. A green thread keeps those of its real thread."""
     cdef Entry bottom = top_entry()
     if bottom is None and peek() == NULL:
         return 0

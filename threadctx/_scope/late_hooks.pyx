@@ -8,7 +8,7 @@ from threadctx._scope.library_hooks cimport LibraryHook
 def add_to_open_entries(source, hook_for):
     """Gives each of this thread's entries `hook_for(ref)`, unless it has a hook from `source`.
 
-    Returns whether it reached them all. One that lies under a stranger's slot must wait.
+    Returns whether it reached them all. An entry under another library's context must wait.
     """
     cdef Entry entry
     entries = open_entries()

@@ -9,7 +9,7 @@ from libc.stdint cimport uintptr_t
 from threadctx._scope.tokens cimport ScopeToken, get_token, is_carrying, set_token, tc_in_generator
 from threadctx._driver.cuda_api cimport CUcontext, ensure_ready, peek, pop, push
 from threadctx._scope.entries cimport (
-    ABANDONED, BLOCK, BOUND_INSIDE, CALL, CARRIED, INHERITED, THREAD, LEFT_OPEN, UNBALANCED, Entry,
+    ABANDONED, BLOCK, BOUND_INSIDE, CALL, COPIED, INHERITED, THREAD, LEFT_OPEN, UNBALANCED, Entry,
     Kind, ThreadState, carry, close_through, current_task, in_green_thread, is_ours, open_entry,
     task_is_followed, thread_state, top_entry,
 )
@@ -35,7 +35,7 @@ cdef enum:
 
 @cython.final
 cdef class Signatures:
-    """Those of Binding and of calling one, which `inspect` cannot find in a compiled class."""
+    """The signatures of Binding and of calling one, which `inspect` cannot read itself."""
 
     def __get__(self, binding, kind):
         from inspect import Parameter, Signature
@@ -184,7 +184,7 @@ if TC_WITH_CAN_SKIP_EXIT:
 
 
 cdef Binding bind(ContextRef ref):
-    # Always a new object: it is how a `with` block finds its own entry again.
+    # Each Binding is a new object, because a `with` block finds its entry by that identity.
     cdef Binding binding = Binding.__new__(Binding)
     binding._ref = ref
     return binding
@@ -234,17 +234,17 @@ cdef Entry find_block(Binding binding, Entry entry):
 
 
 cdef bint leave_inherited_block(Binding binding, bint body_raised) except -1:
-    """For a block that this Context got as a copy, as a notebook's cell does from the last."""
+    """Leaves a block that was entered in an earlier Context, such as a notebook's last cell."""
     cdef ScopeToken token = get_token()
     cdef Entry top = top_entry()
     if token is None or token.binding is not binding:
         return False
     set_token(token.below)
-    if top is not None and top.kind == CARRIED:
+    if top is not None and top.kind == COPIED:
         leave(top, body_raised)
     if token.below is not None and token.below.ref is not None:
         try:
-            open_entry(None, token.below.ref, CARRIED)
+            open_entry(None, token.below.ref, COPIED)
         except Exception:
             if not body_raised:
                 raise
@@ -256,7 +256,7 @@ cdef int leave_block(Binding binding, object error_kind) except -1:
     cdef Entry above = top_entry()
     cdef Entry entry = find_block(binding, above)
     # The collector closes a dropped generator in whichever task happens to be running.
-    if (entry is None or above.kind == CARRIED) and error_kind is not GeneratorExit:
+    if (entry is None or above.kind == COPIED) and error_kind is not GeneratorExit:
         if leave_inherited_block(binding, body_raised) and entry is None:
             binding.stray_exits += 1
             return 0
@@ -346,7 +346,9 @@ cdef int open_for_thread(Kind kind, Binding binding, ContextRef ref) except -1:
 
 
 cdef bint owns_top_slot(Entry entry) except -1:
-    """True also if cudaSetDevice has overwritten the slot, but not if a stranger has pushed."""
+    """Whether the top of the driver's stack is this entry's slot, which cudaSetDevice may have
+    overwritten. It is not if other code has pushed a context.
+    """
     cdef CUcontext top = peek()
     if top == entry.ref.context or top == NULL or entry.ref.context == NULL:
         return top == entry.ref.context

@@ -1,4 +1,4 @@
-"""The open scopes as the value of a ContextVar, which every copy of a task's variables carries."""
+"""The open scopes as the value of a ContextVar, so that each copy of a Context has them."""
 
 cimport cython
 from cpython.contextvars cimport PyContextVar_Set, get_value
@@ -24,7 +24,7 @@ def start_carrying():
 
 
 cpdef ScopeToken get_token():
-    """A scope from before a fork has ended."""
+    """Returns this task's scope, or None if it was opened before a fork."""
     cdef ScopeToken token = get_value(variable) if loops_are_followed else None
     return token if token is not None and token.generation == api.generation else None
 
@@ -44,7 +44,10 @@ cdef ScopeToken new_token(object binding, ContextRef ref, ScopeToken below):
 cdef int check_context_layout() except -1:
     """interpreter.h copies the layout of a Context, which Python keeps private."""
     context = Context()
-    is_entered = lambda: tc_is_entered(<void *>context)
+
+    def is_entered():
+        return tc_is_entered(<void *>context)
+
     if (is_entered(), context.run(is_entered), is_entered()) != (False, True, False):
         raise ImportError("threadctx does not fit this Python's contextvars. Upgrade threadctx.")
     return 0

@@ -12,9 +12,15 @@ from threadctx._serving.locks import AccessSet
 class Call(Protocol):
     """One caller's arguments. Calls may be joined if their keys are equal, and are not None."""
 
-    key: Hashable | None
-    rows: int
-    uses_replica: bool  # False if it takes its own locks, and the back end counts it
+    @property
+    def key(self) -> Hashable | None: ...
+
+    @property
+    def rows(self) -> int: ...
+
+    @property
+    def uses_replica(self) -> bool:
+        """False if it takes its own locks, and the back end counts it."""
 
 
 class NotJoined(Exception):

@@ -1,4 +1,4 @@
-"""Forms batches: which waiting calls run next, and when they should wait for more. See DESIGN.md."""
+"""Forms batches: which waiting calls run next, and when they wait for more. See DESIGN.md."""
 
 cimport cython
 

@@ -130,7 +130,8 @@ cdef bint is_inside(LockRequest request, LockRequest update) noexcept:
 
 cdef bint keeps_out(LockRequest holder, LockRequest request) noexcept:
     if holder.is_update:
-        return request.for_pool and clash(holder.access, request.access) and not is_inside(request, holder)
+        return (request.for_pool and clash(holder.access, request.access)
+                and not is_inside(request, holder))
     return holder.thread != request.thread and clash(holder.access, request.access)
 
 
@@ -249,7 +250,8 @@ cdef bint holds(AccessSet access) except -1:
     with cython.critical_section(monitor):
         for holder in holders:
             is_ours = is_inside(here, holder) if holder.is_update else holder.ident == here.ident
-            if is_ours and (clash(holder.access, access) or holder.access.reads.meets(access.reads)):
+            if is_ours and (clash(holder.access, access)
+                            or holder.access.reads.meets(access.reads)):
                 return True
     return False
 
@@ -490,7 +492,7 @@ cdef class Update:
 
 cdef void end_update(LockRequest request) noexcept:
     release(request)
-    request.access = None  # `current_update` still has the request, and must not keep the weights alive
+    request.access = None  # `current_update` keeps the request, but must not keep the weights
 
 
 def forget_lost_threads():

@@ -32,8 +32,9 @@ def spread(
 ) -> None:
     """Holds `lock` while it adds a replica later. If one cannot be made now, none is kept."""
     try:
-        ready, missing = ([None] * size, []) if gpus is None else assign(gpus, size)
-        for gpu in ready:
+        ready, missing = assign(gpus, size) if gpus else (None, [])
+        places: Sequence[Binding | None] = ready or [None] * size
+        for gpu in places:
             scheduler.add(backend.make(gpu))
     except BaseException:
         scheduler.close(False)

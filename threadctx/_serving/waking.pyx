@@ -70,7 +70,10 @@ cdef class Signal:
         while error == EINTR:
             with nogil:
                 dropped_gil()
-                error = sem_timedwait(&self.semaphore, &end) if timeout else sem_wait(&self.semaphore)
+                if timeout:
+                    error = sem_timedwait(&self.semaphore, &end)
+                else:
+                    error = sem_wait(&self.semaphore)
                 error = errno if error else 0
                 is_reserved = before_gil()
             after_gil(is_reserved)

@@ -29,7 +29,7 @@ _log = logging.getLogger("threadctx.integrations.celery")
 
 
 def use_gpus(app: Any, devices: object = "all", *, numbers: bool = False) -> None:
-    """Deal `devices` out to the app's worker processes or threads, and run its tasks bound.
+    """Assign `devices` to the app's worker processes or threads, and run its tasks bound.
 
     A prefork child sees only its own GPU, as cuda0. Nothing happens until a worker starts,
     so a client with no GPU can import the app. `numbers` is as for `child_env`.
@@ -119,7 +119,7 @@ def _announcing_bound(
 def _run_in_worker(
     own_binding: Callable[[], Binding], gpus: list[Binding], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """With no child to replace, a poisoned worker stops, and leaves the queue to the others."""
+    """After a sticky error the worker stops, since it has no child to replace."""
     try:
         return run_delivered(own_binding, *args, **kwargs)
     finally:

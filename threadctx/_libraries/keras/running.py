@@ -1,4 +1,4 @@
-"""Makes each of a Keras model's batches one grant, and keeps the metrics of its runs apart."""
+"""Runs each of a Keras model's batches under one lock, and keeps the metrics of its runs apart."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class _Totals:
         return next((run for run in _runs.get() if run.totals is self), None)
 
     def switch_to_caller(self, model: Any) -> None:
-        """Call it under a grant of `access`."""
+        """Call it under a lock of `access`."""
         run = self.callers_run() or self._no_run
         if run is self._owner:
             return
@@ -130,7 +130,7 @@ def _on_batch(
     name: str, method: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     if getattr(model, name, None) is None and getattr(model, "_is_compiled", False):
-        getattr(model, f"_make_{name}")()  # before the grant, which would keep predictions waiting
+        getattr(model, f"_make_{name}")()  # before the lock, which would keep predictions waiting
     function = getattr(model, name, None)
     if (step := step_for(model, function)) is not function:
         _totals_of(model)  # so that the view shares it
@@ -179,7 +179,7 @@ def _predict_loop(loop: Callable[..., Any], model: Any, f: Any, *args: Any, **kw
 def _under_one_lock(
     function: Any, totals: _Totals | None, options: dict[str, Any], loop: Callable[[], Any]
 ) -> Any:
-    """Hold one grant for the whole loop, so that all batches see the same weights.
+    """Hold one lock for the whole loop, so that all batches see the same weights.
 
     Skip it with callbacks, which could deadlock by waiting for another thread.
     """

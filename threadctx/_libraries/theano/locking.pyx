@@ -1,4 +1,4 @@
-"""Wrappers that no signal handler can interrupt, and that add no Python frame for Theano to blame."""
+"""Wrappers that no signal handler can interrupt, and that add no frame for Theano to blame."""
 
 cimport cython
 

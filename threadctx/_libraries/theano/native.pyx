@@ -1,4 +1,4 @@
-"""Reaches into libgpuarray's contexts. Each `pointer` is a `GpuContext.ptr`, of CUDA unless said."""
+"""Reaches into libgpuarray's contexts. A `pointer` is a `GpuContext.ptr`, of CUDA by default."""
 
 cimport cython
 from cpython.buffer cimport PyBUF_WRITE

@@ -12,7 +12,7 @@ cdef object CPU = torch.device("cpu"), from_numpy = torch.from_numpy
 
 @cython.final
 cdef class TorchCall:
-    """`home` is the device of its tensors, and `stream` the caller's there unless it is the default.
+    """`home` is the device of its tensors, and `stream` the caller's there, unless the default.
 
     `layout` has all that a recording depends on, but for the number of rows. It is also the `key`
     if the tensors have rows. `skip_reason` says why the call can be neither joined nor replayed.
@@ -28,7 +28,8 @@ cdef class TorchCall:
         self.autocast = autocast_dtype(device_type) if autocast_is_on(device_type) else None
         for leaf in self.leaves:
             device = CPU if leaf.is_cpu else leaf.device
-            self.is_mixed |= self.home is not None and device is not self.home and device != self.home
+            if self.home is not None and device is not self.home and device != self.home:
+                self.is_mixed = True
             if self.home is None or self.home is CPU:
                 self.home = device
         if self.home is None:

@@ -15,7 +15,7 @@ from threadctx._libraries.torch.tracing import Tracer
 from threadctx._libraries.torch.trees import Tree
 from threadctx._locks import ForkSafeLock
 
-NOT_TRACED_YET = "the model was still being studied"
+NOT_TRACED_YET = "the model was still being traced"
 _MAX_BACKOFF, _MAX_SHAPES = 1024, 4096
 
 
@@ -61,7 +61,7 @@ class DeviceModule:
         """With `traces`, it watches the call if there is something to learn, or to clear `key`."""
         call = calls[0]
         with eager.settings(call.autocast, self.device, call.home):
-            # An ordinary copy or wait would spoil a capture that another thread has begun.
+            # An ordinary copy or wait would invalidate a capture that another thread has begun.
             relaxed = streams.relaxed if self.device.type == "cuda" else _call
             inputs = relaxed(eager.join, calls, size, self.device)
             forward = partial(relaxed, eager.forward, self.module, call, inputs)

@@ -150,6 +150,7 @@ cdef class Guards:
         guards = <PyObject *>self.memory
         for at in range(PyList_GET_SIZE(guards)):
             seen = part(guards, at, 2)
-            if memcmp(PyLong_AsVoidPtr(part(guards, at, 1)), PyBytes_AS_STRING(seen), PyBytes_GET_SIZE(seen)):
+            address = PyLong_AsVoidPtr(part(guards, at, 1))
+            if memcmp(address, PyBytes_AS_STRING(seen), PyBytes_GET_SIZE(seen)):
                 return self.memory[at][0]
         return None

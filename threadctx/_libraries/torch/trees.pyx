@@ -1,4 +1,4 @@
-"""Takes arguments and results apart into their tensors and the rest, and puts them together again."""
+"""Takes arguments and results apart into tensors and the rest, and puts them together again."""
 
 cimport cython
 from cpython.object cimport Py_TPFLAGS_HEAPTYPE
@@ -73,7 +73,8 @@ cdef class Tree:
                 return Mapping, self.take_apart(dict(value), depth + 1), kind
             base = plain_base(kind)
             if base is not None and (
-                    self.enters_objects or base is not object or hasattr(kind, "__dataclass_fields__")):
+                    self.enters_objects or base is not object
+                    or hasattr(kind, "__dataclass_fields__")):
                 items = {} if base is object else dict(base.items(value))
                 return object, self.take_each_apart((items, vars(value)), depth), kind, base
         kept = Kept.__new__(Kept)

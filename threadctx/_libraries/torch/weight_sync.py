@@ -15,7 +15,7 @@ from threadctx._libraries.torch.snapshots import Snapshot
 
 
 class WeightSync:
-    """Nothing may run on any of the twins while they are added or refreshed."""
+    """Nothing may run on any of the copies while they are added or refreshed."""
 
     def __init__(self, module: Any, home: Any) -> None:
         self._module, self._home = module, home

@@ -93,7 +93,8 @@ cdef class Launcher:
                 moves[count].target = staged.span.source + row * row_size
                 row, count = row + rows, count + 1
             for row in range(row, self.rows):
-                moves[count] = Move(staged.span.source + row * row_size, staged.span.source, row_size)
+                moves[count] = Move(
+                    staged.span.source + row * row_size, staged.span.source, row_size)
                 count += 1
         return count
 
@@ -109,7 +110,8 @@ cdef class Launcher:
                 arrays.append(type(staged.array)(shape, staged.dtype, None, 0, staged.strides))
                 own = span_of(arrays[-1], PyBUF_STRIDES)
                 moves[count] = Move(
-                    own.source, staged.span.source + row * (staged.span.size // self.rows), own.size)
+                    own.source, staged.span.source + row * (staged.span.size // self.rows),
+                    own.size)
                 count += 1
             results.append(arrays)
             row += rows

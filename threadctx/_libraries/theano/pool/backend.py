@@ -62,6 +62,7 @@ def refuse_batching(functions: list[Any]) -> None:
 
 class TheanoBackend(Backend):
     needs_row_check = True
+    reading: AccessSet
 
     def __init__(
         self, maker: CopyMaker, functions: list[Any], reading: AccessSet, max_rows: int, pads: bool

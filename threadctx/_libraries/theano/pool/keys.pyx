@@ -1,4 +1,4 @@
-"""What each replayed call of Theano's works out. In Python it would take a tenth of a quick call."""
+"""The key of each replayed call of Theano's. In Python it would take a tenth of a quick call."""
 
 cdef enum:
     MAX_KEYED_BYTES = 256

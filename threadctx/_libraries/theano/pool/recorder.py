@@ -68,7 +68,7 @@ def record(
     arrays, buffers = list(compress(args, fed)), [cell[0] for cell in state]
     sizes = (-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays)
     *offsets, total = accumulate(sizes, initial=0)
-    memory, undo, results = native.RecordedMemory(contexts.context, total), [], []
+    memory, undo, results = native.RecordedMemory(contexts.context, total), list[Any](), list[Any]()
     # Unlike the real values, so that the check of the recording shows any that were baked in.
     np.frombuffer(memory.inputs(), "uint8")[...] = 0x5A
     staged = [np.ndarray(a.shape, a.dtype, memory.inputs(), at) for a, at in zip(arrays, offsets)]

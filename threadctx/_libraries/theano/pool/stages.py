@@ -19,7 +19,7 @@ from threadctx._libraries.theano.pool.rewrites import rewritten, varying_in
 
 
 class Stages:
-    """Make it with the compile lock held, and call it under a grant of the function's variables.
+    """Make it with the compile lock held, and call it under a lock of the function's variables.
 
     `middle` has all the GPU's work. It is a Theano function whose only variables are on the GPU.
     """
