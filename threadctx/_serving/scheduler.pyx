@@ -115,9 +115,12 @@ cdef class Scheduler:
             return self.use(slot, self.run, (call,))[0]
         finally:
             with self.lock:
-                self.unassign(slot, call, 1)
+                self.unassign(slot, call)
+                self.count(slot, call, 1, 1)
                 self.batcher.load -= 1
-            self.go_on(me)
+                self.threads.remove(me)
+            if self.queue.size or self.is_closed:
+                self.go_on(0)
 
     cdef bint is_stuck_behind(self, call, size_t me) except -1:
         """Whether calls that need no replica have taken the places that this one could get."""
@@ -143,7 +146,7 @@ cdef class Scheduler:
         finally:
             with self.lock:
                 self.replicas.leave(slot)
-                self.count(slot, call, function is None)
+                self.count(slot, call, function is None, 1)
             self.go_on(me)
 
     cdef object wait_for(self, Request request):
@@ -216,19 +219,18 @@ cdef class Scheduler:
         slot.key = key
         return self.replicas.enter(slot)
 
-    cdef int unassign(self, Slot slot, call, Py_ssize_t served) except -1:
+    cdef int unassign(self, Slot slot, call) except -1:
         self.without_replica -= not call.uses_replica
         slot.key, slot.assignee = None, 0
-        self.count(slot, call, served)
         return self.replicas.leave(slot)
 
-    cdef int count(self, Slot slot, call, Py_ssize_t served) except -1:
+    cdef int count(self, Slot slot, call, Py_ssize_t served, Py_ssize_t batches) except -1:
         if served and call.uses_replica:
-            self.calls, self.batches = self.calls + served, self.batches + 1
+            self.calls, self.batches = self.calls + served, self.batches + batches
             self.replicas.calls[slot.device] += served
         return 0
 
-    def use(self, Slot slot, function, calls):
+    cpdef use(self, Slot slot, function, calls):
         """Calls `function(replica, calls)` under the replica's lock."""
         cdef bint uses_replica = calls[0].uses_replica
         cdef size_t me = this_ident()
@@ -369,7 +371,9 @@ cdef class Scheduler:
             if reason:
                 self.reasons[reason] = self.reasons.get(reason, 0) + len(started)
             self.batcher.note_duration(time.monotonic() - began)
-            self.unassign(slot, (<Request>batch[0]).call, len(started))
+            call = (<Request>batch[0]).call
+            self.unassign(slot, call)
+            self.count(slot, call, len(started), 1 if reason is None else len(started))
             self.settle(batch)
             failed = self.dispatch()
         self.hand_over(started, batch)

@@ -351,8 +351,8 @@ def test_recording_disturbs_no_other_thread():
     def with_neighbours(stream, work):
         return make_graph(stream, lambda: (work(), outcomes.append(on_thread(neighbours))))
 
-    graphs.Graph = with_neighbours
     with ModelPool(module := net(device="cuda"), 1, replay=True) as pool:
+        graphs.Graph = with_neighbours
         check(pool, module, rows(), times=6)
         assert (outcomes, pool.stats()["replayed"]) == ([True], 3), pool.stats()
 

@@ -17,8 +17,9 @@ from threadctx._libraries.keras.training import Trainer, trainer, view_with
 from threadctx._libraries.theano.compiling import compile_lock
 from threadctx._libraries.theano.graphs import Cell, cells_of
 from threadctx._libraries.theano.locking import call_with
-from threadctx._libraries.theano.pool.backend import Job, TheanoBackend, whole_job
+from threadctx._libraries.theano.pool.backend import TheanoBackend
 from threadctx._libraries.theano.pool.function_pool import Served, TheanoPool
+from threadctx._libraries.theano.pool.jobs import Job, whole_job
 from threadctx._libraries.theano.pool.replica import Replica
 from threadctx._patching.patches import require_supported
 from threadctx._scope import registry

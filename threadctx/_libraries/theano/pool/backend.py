@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import gc
-import sys
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any, Optional
 
@@ -13,7 +12,8 @@ from threadctx._errors import ThreadCtxError
 from threadctx._libraries.theano.graphs import cells_of, is_on_gpu
 from threadctx._libraries.theano.pool.comparing import is_close
 from threadctx._libraries.theano.pool.copies import CopyMaker
-from threadctx._libraries.theano.pool.replica import PrivateState, Replica, map_outputs
+from threadctx._libraries.theano.pool.jobs import Job, Jobs
+from threadctx._libraries.theano.pool.replica import Replica, map_outputs
 from threadctx._scope.scope import Binding
 from threadctx._serving.backend import Backend, NotJoined, padded
 from threadctx._serving.locks import AccessSet
@@ -22,25 +22,6 @@ from threadctx._serving.replay.policy import Purpose
 
 _FEW_SHAPES = 8
 _CALLS_WORTH_JOINING = 8  # an ordinary call takes about as long as this many replays
-
-
-class Job:
-    """A call of function `number`, with a session's `state` or None; or else `whole(replica)`."""
-
-    key: Hashable | None = None
-    rows, uses_replica = 1, True
-    state: PrivateState | None = None
-    finish: Callable[[Any], Any] | None = None
-    whole: Callable[[Replica], Any] | None = None
-
-    def __init__(self, number: int = -1, args: Sequence[Any] = ()) -> None:
-        self.number, self.args = number, args
-
-
-def whole_job(run: Callable[[Replica], Any], *, uses_replica: bool = True) -> Job:
-    job = Job()
-    job.whole, job.uses_replica = run, uses_replica
-    return job
 
 
 def refuse_batching(functions: list[Any]) -> None:
@@ -60,16 +41,16 @@ def refuse_batching(functions: list[Any]) -> None:
         )
 
 
-class TheanoBackend(Backend):
+class TheanoBackend(Jobs, Backend):
     needs_row_check = True
     reading: AccessSet
 
     def __init__(
         self, maker: CopyMaker, functions: list[Any], reading: AccessSet, max_rows: int, pads: bool
     ) -> None:
+        super().__init__(functions, joins=max_rows > 1)
         self._maker, self._functions, self.reading = maker, functions, reading
-        self._inputs = [[c for c in each.input_storage if not c.implicit] for each in functions]
-        self._max_rows, self.pads, self._array = max_rows, pads, sys.modules["numpy"].ndarray
+        self._max_rows, self.pads = max_rows, pads
         self.real_calls = Counter[Optional[str]]()  # those that use the real variables
         self._counts = [self.real_calls]
         self._common: set[Hashable] = set()  # the keys whose batches are recorded
@@ -82,46 +63,9 @@ class TheanoBackend(Backend):
     def device_of(self, replica: Replica) -> int | None:
         return replica.device
 
-    def job(self, index: int, args: Sequence[Any]) -> Job:
-        """Arrays are joined if they all have the same number of rows. Scalars must be equal."""
-        job = Job(index, args)
-        if self._max_rows == 1 or len(args) != len(cells := self._inputs[index]):
-            return job
-        key: list[Any] = [index]
-        given, rows = list(args), 0
-        for at, arg in enumerate(args):
-            if type(arg) is int:  # as it is, since a recording matches one at once
-                key.append(arg)
-                continue
-            if type(arg) is not self._array:
-                arg = given[at] = _converted(cells[at], arg)
-            if type(arg) is not self._array or (
-                arg.ndim and not 0 < len(arg) == (rows or len(arg))
-            ):
-                return job
-            rows = len(arg) if arg.ndim else rows
-            key += arg.dtype, arg.shape[1:] if arg.ndim else arg.tobytes()
-        if rows:
-            job.args, job.key, job.rows = given, tuple(key), rows
-        return job
-
-    def run(self, replica: Replica, calls: Sequence[Job]) -> list[Any]:
-        job = calls[0]
-        if not job.uses_replica and job.whole:
-            return [job.whole(replica)]
-        replica.reason = None
-        if len(calls) > 1:
-            self._check_worth_joining(job, len(calls))
-            results = self._run_joined(replica, calls, Purpose.SERVE)
-            replica.counts[replica.reason] += len(calls)
-            return results
-        try:
-            result = (
-                job.whole(replica) if job.whole else replica.call(job.state, job.number, job.args)
-            )
-        finally:
-            replica.counts[replica.reason] += 1
-        return [job.finish(result) if job.finish else result]
+    def run_together(self, replica: Replica, calls: Sequence[Job]) -> list[Any]:
+        self._check_worth_joining(calls[0], len(calls))
+        return self._run_joined(replica, calls, Purpose.SERVE)
 
     def _check_worth_joining(self, job: Job, count: int) -> None:
         """Each copy records each size of each shape, so with many shapes most batches are new."""
@@ -187,13 +131,6 @@ class TheanoBackend(Backend):
         for _ in range(4 * has_memory):
             if not gc.collect():
                 break
-
-
-def _converted(cell: Any, value: Any) -> Any:
-    try:
-        return cell.type.filter(value, cell.strict, cell.allow_downcast)
-    except Exception:
-        return None  # alone, the call gets Theano's own error
 
 
 def _rows(start: int, stop: int, array: Any) -> Any:

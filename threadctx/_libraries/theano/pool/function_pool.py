@@ -12,8 +12,9 @@ from typing import Any
 
 from threadctx._libraries.theano.functions import access_for
 from threadctx._libraries.theano.graphs import cells_of, cuda_contexts_of
-from threadctx._libraries.theano.pool.backend import Job, TheanoBackend, refuse_batching, whole_job
+from threadctx._libraries.theano.pool.backend import TheanoBackend, refuse_batching
 from threadctx._libraries.theano.pool.copies import CopyMaker
+from threadctx._libraries.theano.pool.jobs import Job, whole_job
 from threadctx._libraries.theano.pool.replica import PrivateState, Replica, unaliased
 from threadctx._libraries.theano.pool.replica_contexts import wait_for_default_streams
 from threadctx._locks import ForkSafeLock

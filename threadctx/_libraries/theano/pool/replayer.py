@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import copy
 import operator
-import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from itertools import compress
 from typing import Any
 
@@ -13,7 +12,7 @@ from threadctx._libraries.theano.graphs import Cell, is_on_gpu
 from threadctx._libraries.theano.pool import recordable
 from threadctx._libraries.theano.pool.comparing import changed_alike, is_close
 from threadctx._libraries.theano.pool.fixed_state import FixedState
-from threadctx._libraries.theano.pool.keys import all_same, recording_key
+from threadctx._libraries.theano.pool.lookup import Lookup
 from threadctx._libraries.theano.pool.memory import failures, release_frames
 from threadctx._libraries.theano.pool.recorder import Recording, as_list, record
 from threadctx._libraries.theano.pool.replica_contexts import ReplicaContexts
@@ -23,11 +22,8 @@ from threadctx._serving.replay.policy import Action, Purpose, Safety
 _MAX_ARGUMENT_BYTES = 64 << 20
 
 
-class Replayer:
-    """`weights` pairs the cell of each real weight with a cell of the value that the copy last saw.
-
-    `private` holds the ids of the cells that are the copy's own state.
-    """
+class Replayer(Lookup):
+    """`private` holds the ids of the cells that are the copy's own state."""
 
     def __init__(
         self,
@@ -39,28 +35,15 @@ class Replayer:
         budget: int,
     ) -> None:
         self._function, self._own_contexts, self._fixed = function, own_contexts, fixed
-        self._weights, self._cache, self.is_stale = weights, GraphCache[Recording](budget), False
         maker = function.maker
         inputs = list(zip(maker.inputs, maker.fgraph.inputs, function.input_storage))
         self._containers = [container for spec, _, container in inputs if not spec.implicit]
-        self._fed = [recordable.is_only_uploaded(v) for spec, v, _ in inputs if not spec.implicit]
+        fed = [recordable.is_only_uploaded(v) for spec, v, _ in inputs if not spec.implicit]
         kept = [(is_on_gpu(v), container.storage) for spec, v, container in inputs if spec.implicit]
-        self._hidden = [cell for on_gpu, cell in kept if not on_gpu]
-        self.state = [cell for on_gpu, cell in kept if on_gpu and id(cell) in private]
-        self._array, self.shape_result = sys.modules["numpy"].ndarray, _result_shaper(function)
-
-    def replay(self, args: Sequence[Any]) -> list[Any] | None:
-        """The outputs, if a recording fits the call just as it is."""
-        key = recording_key(self._array, args, self._fed, self._hidden, self.state)
-        recording = self._cache.find(key)
-        if (
-            recording
-            and all_same(self._weights)
-            and all_same(recording.state)
-            and not self.is_stale
-        ):
-            return recording.run(list(compress(args, self._fed)))
-        return None
+        hidden = [cell for on_gpu, cell in kept if not on_gpu]
+        state = [cell for on_gpu, cell in kept if on_gpu and id(cell) in private]
+        super().__init__(GraphCache(budget), fed, hidden, state, weights)
+        self.shape_result = _result_shaper(function)
 
     def call(
         self, args: Any, kwargs: Any, ordinary: Callable[..., Any], purpose: Purpose
@@ -71,20 +54,20 @@ class Replayer:
         """
         if self.is_stale:  # a weight has moved
             self.is_stale = False
-            self._cache.keep_newest(0)
+            self.cache.keep_newest(0)
         try:
             converted, key = self._convert(args, kwargs)
         except NotRecorded as refusal:
             reason = str(refusal)
         else:
-            action = self._cache.action_for(key, Safety.SAFE, purpose)
+            action = self.cache.action_for(key, Safety.SAFE, purpose)
             if action is Action.RECORD:
                 return self._call_and_record(converted, key, ordinary)
-            reason = self._cache.skip_reason(key)
+            reason = self.cache.skip_reason(key)
             if action is Action.REPLAY:
                 for cell in self.state:
                     self._fixed.move_in(cell)
-                outputs = self._cache.recordings[key].run(list(compress(converted, self._fed)))
+                outputs = self.cache.recordings[key].run(list(compress(converted, self.fed)))
                 if outputs is not None:
                     return self.shape_result(outputs), None
                 reason = "an index was out of bounds"  # the ordinary call raises Theano's own error
@@ -96,9 +79,9 @@ class Replayer:
             return ordinary(args, kwargs)
         except failures() as error:
             is_memory = isinstance(error, MemoryError) or "OUT_OF_MEMORY" in str(error)
-            if not is_memory or not self._cache.recordings:
+            if not is_memory or not self.cache.recordings:
                 raise
-            self._cache.keep_newest(0)
+            self.cache.keep_newest(0)
             if self.state:  # it may have been half changed
                 raise
         return ordinary(args, kwargs)
@@ -123,10 +106,10 @@ class Replayer:
         # An int stays one, so that `replay` finds the key without converting it.
         converted = [
             arg if type(arg) is int and not is_fed else array
-            for arg, array, is_fed in zip(args, arrays, self._fed)
+            for arg, array, is_fed in zip(args, arrays, self.fed)
         ]
-        hidden = [[np.asarray(cell[0], order="C")] for cell in self._hidden]
-        if (key := recording_key(self._array, converted, self._fed, hidden, self.state)) is None:
+        hidden = [[np.asarray(cell[0], order="C")] for cell in self.hidden]
+        if (key := self.key_of(converted, hidden)) is None:
             raise NotRecorded("the host computes with the values in an array")
         return converted, key
 
@@ -138,15 +121,15 @@ class Replayer:
         try:
             before = [cell[0].copy() for cell in self.state]
         except failures():
-            self._cache.note_failure(key, reason := "there was no memory to record it")
+            self.cache.note_failure(key, reason := "there was no memory to record it")
             return ordinary(args, {}), reason
         result = self._call_with_room(ordinary, list(map(copy.copy, args)), {})
         after, reason = [cell[0] for cell in self.state], BEING_RECORDED
         try:
-            self._cache.add(key, self._record_and_check(args, before, result, after))
+            self.cache.add(key, self._record_and_check(args, before, result, after))
         except failures() as error:
             reason = str(error) if isinstance(error, NotRecorded) else "recording it failed"
-            self._cache.note_failure(key, reason)
+            self.cache.note_failure(key, reason)
             release_frames(error)  # they hold the recording, whose memory the next call needs
         finally:
             for cell, value in zip(self.state, after):
@@ -159,8 +142,8 @@ class Replayer:
         for cell, value in zip(self.state, before):
             cell[0] = value
             self._fixed.move_in(cell)
-        recording = record(self._function, self._own_contexts, args, self._fed, self.state)
-        outputs = recording.run(list(compress(args, self._fed)))
+        recording = record(self._function, self._own_contexts, args, self.fed, self.state)
+        outputs = recording.run(list(compress(args, self.fed)))
         if not (
             outputs is not None
             and all(map(is_close, outputs, as_list(self._function, result)))
