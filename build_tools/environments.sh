@@ -6,7 +6,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore THREADCTX_C_C
 unset PYTHONDONTWRITEBYTECODE  # or each test's process would compile every module anew
 
 test_tools=(pytest pytest-xdist pytest-timeout hypothesis)
-loops=(uvloop trio anyio)  # how they are followed depends on the version of Python
+loops=(uvloop trio anyio greenlet)  # how they are followed depends on the version of Python
 # The reference BLAS is a tenth the size of OpenBLAS, and its speed does not matter here.
 gpuarray_packages=(pygpu=0.7.6 numpy=1.23 'libblas=*=*netlib' 'setuptools<60' six pip)
 # Keras 2.3, the last to run on Theano, needs Python 3.9. Celery 5.7, which can spawn, needs 3.10.
@@ -70,13 +70,14 @@ create_workers() {
     pip_in "$1" "${test_tools[@]}" 'celery[redis]>=5.7' gunicorn gevent uvicorn joblib \
         distributed nvidia-ml-py pyinstaller fastapi uvloop httptools websockets flask eventlet \
         'sentry-sdk>=3' opentelemetry-sdk 'opentelemetry-instrumentation-threading>=0.55b0' ddtrace \
-        trio aiohttp django quart litestar ipykernel optuna scikit-learn
+        trio aiohttp django quart litestar ipykernel optuna scikit-learn sqlalchemy aiosqlite
     # Debian 12 has these.
     pip_in "$1" --no-deps --target "$1/old-pytest" pytest==7.2.2 pluggy==1.0.0 attrs
 }
 
+# Its own GCC builds its wheel, since each release turns more warnings into errors.
 create_newest() {
-    conda_create "$1" 'python=3.14=*_cp314' pip
+    conda_create "$1" 'python=3.15=*_cp315' pip 'gcc>=15'
     pip_in "$1" "${test_tools[@]}" numpy "${loops[@]}"
 }
 
@@ -88,7 +89,7 @@ create_nogil() {
 # ensure NAME: creates .envs/NAME unless it has been made from the same recipe.
 ensure() {
     local prefix=$envs/$1 recipe
-    recipe=$({ declare -f "create_$1"; echo "${test_tools[@]}" "${keras_packages[@]}"; } | cksum)
+    recipe=$({ declare -f "create_$1"; echo "${test_tools[@]}" "${loops[@]}" "${keras_packages[@]}"; } | cksum)
     [ "$(cat "$prefix/.recipe" 2>/dev/null)" != "$recipe" ] || return 0
     say "Setting up .envs/$1"
     rm -rf "$prefix"
@@ -119,7 +120,10 @@ build_wheel() {
     rm -rf "$folder"
     [ "$2" != "$root" ] || rm -rf "$root/build"
     mkdir -p "$THREADCTX_C_CACHE"
-    "$1/bin/python" -m pip wheel --quiet --no-deps --no-cache-dir -w "$folder" "$2"
+    (
+        [ ! -x "$1/bin/gcc" ] || export CC=$1/bin/gcc
+        "$1/bin/python" -m pip wheel --quiet --no-deps --no-cache-dir -w "$folder" "$2"
+    )
     compiled_sources > "$folder/sources"
 }
 

@@ -41,13 +41,13 @@ STACKS = {
         "pynvml": "pynvml",
         "pyinstaller": "PyInstaller",
         "web": "fastapi",  # with uvicorn, Flask, the other frameworks and a notebook's kernel
-        "gevent": "gevent",  # and eventlet
+        "gevent": "gevent",  # with eventlet and SQLAlchemy
         "neighbours": "ddtrace",  # with Sentry, OpenTelemetry, uWSGI and an old pytest
     },
     "core": {"cuda_core": "cuda.core", "jax": "jax"},
 }
 LIBRARIES = {marker: module for stack in STACKS.values() for marker, module in stack.items()}
-LIBRARIES["loops"] = "trio"  # with uvloop and anyio, which every Python's stack has
+LIBRARIES["loops"] = "trio"  # with uvloop, anyio and greenlet, which every Python's stack has
 # PoCL takes a minute to compile each of these. They run on the CPU and on a real GPU too, and other
 # tests run scans and recurrent layers on PoCL.
 ONLY_WHEN_LONG = tuple(

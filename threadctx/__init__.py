@@ -12,8 +12,17 @@ from threadctx._errors import (
     StackRepairedWarning,
     ThreadCtxError,
 )
-from threadctx._scope.binding import bind_thread, capture, unbind_thread
-from threadctx._scope.scope import Binding, gpu_context
+
+try:
+    from threadctx._scope.binding import bind_thread, capture, unbind_thread
+    from threadctx._scope.scope import Binding, gpu_context
+except ImportError as error:
+    if not (error.name or "").startswith("threadctx."):
+        raise
+    raise ImportError(
+        f"{__path__[0]} has no compiled modules for this Python. If it is a clone, it hides the "
+        "installed package: start Python in another folder, or run `pip install -e .` there."
+    ) from error
 
 __version__ = "0.3.0"
 

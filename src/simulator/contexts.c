@@ -198,6 +198,7 @@ EXPORT CUresult cuCtxGetDevice(CUdevice *device) {
     return CUDA_SUCCESS;
 }
 
+#if DRIVER_VERSION >= 12000
 EXPORT CUresult cuCtxGetId(CUcontext context, unsigned long long *serial) {
     NEEDS_INIT;
     if (!context) context = top();
@@ -205,6 +206,7 @@ EXPORT CUresult cuCtxGetId(CUcontext context, unsigned long long *serial) {
     *serial = context->serial;
     return CUDA_SUCCESS;
 }
+#endif
 
 EXPORT CUresult cuCtxGetApiVersion(CUcontext context, unsigned *version) {
     NEEDS_INIT;

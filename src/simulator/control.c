@@ -105,6 +105,7 @@ static CUresult describe(CUresult code, int wants_name, const char **out) {
 EXPORT CUresult cuGetErrorName(CUresult code, const char **out) { return describe(code, 1, out); }
 EXPORT CUresult cuGetErrorString(CUresult code, const char **out) { return describe(code, 0, out); }
 
+#if DRIVER_VERSION >= 12000
 static CUresult refuse(void) { return CUDA_ERROR_NOT_SUPPORTED; }
 
 /* How cuda-bindings finds the newest variant of each call. cuda.core insists that all exist. */
@@ -121,3 +122,4 @@ EXPORT CUresult cuGetProcAddress_v2(const char *name, void **address, int versio
     dlclose(self);
     return CUDA_SUCCESS;
 }
+#endif

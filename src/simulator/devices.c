@@ -9,7 +9,6 @@
 
 #include "simulator.h"
 
-#define DRIVER_VERSION 13000
 
 static _Atomic enum { CLEAN, READY, FAILED } state;
 static CUresult failure_code;

@@ -63,3 +63,29 @@ EXPORT CUresult cuEventSynchronize(CUevent event) {
     return event ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE;
 }
 EXPORT CUresult cuEventQuery(CUevent) __attribute__((alias("cuEventSynchronize")));
+
+/* CUDA 12.4 can make a green context, but no stream in one. */
+#if DRIVER_VERSION == 12040
+EXPORT CUresult cuDeviceGetDevResource(CUdevice device, void *resource, int kind) {
+    NEEDS_DEVICE(device);
+    return CUDA_SUCCESS;
+}
+
+EXPORT CUresult cuDevResourceGenerateDesc(void **description, void *resources, unsigned count) {
+    NEEDS_INIT;
+    *description = resources;
+    return CUDA_SUCCESS;
+}
+
+EXPORT CUresult cuGreenCtxCreate(void **green, void *description, CUdevice device, unsigned flags) {
+    NEEDS_CONTEXT(context);
+    *green = context;
+    return CUDA_SUCCESS;
+}
+
+EXPORT CUresult cuCtxFromGreenCtx(CUcontext *context, void *green) {
+    NEEDS_INIT;
+    *context = green;
+    return CUDA_SUCCESS;
+}
+#endif

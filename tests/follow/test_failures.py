@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import gc
 import multiprocessing.pool
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -110,3 +112,31 @@ def test_a_worker_that_cannot_bind_hangs_no_one(kind):
             pool = stack.enter_context(kind(1))
             assert call() == 1
         assert call() == 1
+
+
+@loops
+def test_no_finaliser_can_swallow_the_error(loop):
+    finalised = []
+
+    class Garbage:
+        def __init__(self):
+            self.cycle, self.ref = self, weakref.ref(self, lambda _: None)
+            weakref.finalize(self, lambda: finalised.append("callback"))
+
+        def __del__(self):
+            finalised.append("del")
+
+    async def request():
+        running = asyncio.get_running_loop()
+        with gpu_context(1):
+            running.call_soon((answer := running.create_future()).set_result, None)
+            with pytest.raises(DriverError), inject_error("cuCtxPushCurrent", 999, after=1):
+                await answer
+
+    gpu_context(0)(int)()
+    gc.collect()
+    gc.callbacks.append(litter := lambda phase, _: phase == "stop" and Garbage())
+    gc.set_threshold(1, 1, 1 << 30)
+    run_on(loop, request())
+    gc.callbacks.remove(litter)
+    assert set(finalised) == {"callback", "del"}

@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
+import contextvars
+import copy
 import gc
+import pickle
 import sys
 import threading
 import types
@@ -304,3 +307,15 @@ def test_a_loop_in_a_forked_child_does_not_need_the_parents_scope():
 
     with gpu_context(1):
         assert in_fork(run) == asyncio.run(main()) == {None}
+
+
+@pytest.mark.simulated_gpus(2)
+def test_a_contexts_values_can_be_copied_and_pickled():
+    (request := contextvars.ContextVar("request")).set("abc")
+
+    async def main():
+        async with threadctx.borrow_gpu([1]):
+            values = {each.name: value for each, value in contextvars.copy_context().items()}
+            return copy.deepcopy(values), pickle.loads(pickle.dumps(values))
+
+    assert [values[request.name] for values in asyncio.run(main())] == ["abc", "abc"]

@@ -13,6 +13,7 @@ from support.claimants import Claimants, claims
 
 import threadctx
 from threadctx import ScopeError, borrow_gpu, claim_gpu, devices
+from threadctx._gpus import borrowers, waiting
 from threadctx.adapters import Adapter, register
 from threadctx.driver import get_device
 
@@ -163,3 +164,73 @@ def test_misuse():
     with pytest.raises(ValueError, match="1 or more"):
         borrow_gpu(per_gpu=0)
     assert borrow_gpu("cpu")(get_device)() is None
+
+
+@pytest.fixture
+def no_polling(monkeypatch):
+    """A waiter goes on only if it is woken. The list has those that have slept."""
+    asleep, pause = [], waiting.Waiter.pause
+    monkeypatch.setattr(waiting, "_PERIOD_SECONDS", 3600)
+    monkeypatch.setattr(waiting.Waiter, "pause", lambda me: (pause(me), asleep.append(me), 3600)[2])
+    return asleep
+
+
+@pytest.mark.simulated_gpus(1)
+def test_threads_are_served_in_order_and_at_once(no_polling):
+    order = []
+
+    @borrow_gpu()
+    def work(name):
+        order.append(name)
+
+    with ThreadPoolExecutor(6) as pool:
+        with borrow_gpu():
+            for name in range(6):
+                pool.submit(work, name)
+                wait_until(lambda name=name: len(set(no_polling)) > name)
+        work("again")
+    assert (order, borrowers._line) == ([*range(6), "again"], [])
+
+
+@pytest.mark.loops
+@pytest.mark.simulated_gpus(1)
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_so_are_tasks_even_if_one_gives_up(no_polling, backend):
+    import anyio
+
+    order, scopes = [], {}
+
+    async def work(name):
+        with anyio.CancelScope() as scopes[name]:
+            async with borrow_gpu():
+                order.append(name)
+
+    async def main():
+        holder = borrow_gpu()
+        async with anyio.create_task_group() as group:
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(holder.__enter__).result()
+                for name in range(5):
+                    group.start_soon(work, name)
+                    while len(set(no_polling)) <= name:
+                        await anyio.sleep(0.001)
+                scopes[0].cancel()
+                thread.submit(holder.__exit__, None, None, None).result()
+
+    anyio.run(main, backend=backend)
+    assert order == [1, 2, 3, 4]
+
+
+@pytest.mark.simulated_gpus(1)
+def test_a_loop_does_not_pass_a_waiter_in_another_process(tmp_path):
+    source = f"import threadctx\nwith threadctx.borrow_gpu(): open({str(tmp_path / 'ran')!r}, 'w')"
+    with ThreadPoolExecutor(1) as pool:
+        with borrow_gpu():
+            other = pool.submit(python, "-c", source)
+            probe = waiting.Waiter(devices(), waiting.Terms(1), bool, ticket=waiting.RANGE)
+            wait_until(lambda: probe._has_earlier_borrower(devices()[0]))
+            probe.close()
+            assert on_thread(borrow_gpu(per_gpu=2, timeout=0)(get_device)) == 0
+        with borrow_gpu():
+            assert (tmp_path / "ran").exists()
+        other.result()

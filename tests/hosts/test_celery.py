@@ -283,7 +283,7 @@ def test_a_failing_gpu_does_not_eat_the_queue_and_returns(tasks, tmp_path, pool)
         failures = []
         while "cuda1 is set aside" not in process.output():
             failures += [each for each in outcomes() if isinstance(each, Exception)]
-        assert len(failures) == (pool == "prefork")
+        assert failures == []
         mend_gpus(1)
         wait_until(lambda: devices()[1].uuid in [gpu for _, gpu in outcomes()])
         assert [process.output().count(text) for text in ("set aside", "works again")] == [1, 1]

@@ -1,4 +1,5 @@
 import contextlib
+import http.client
 import os
 import signal
 import sys
@@ -28,7 +29,7 @@ def gunicorn(folder, *options, app="gunicorn_app:app"):
     port = free_port()
     command = [sys.executable, "-m", "gunicorn", "-b", f"127.0.0.1:{port}", *options, app]
     with running(*command, folder=folder, port=port, env={"HOME": str(folder)}) as server:
-        server.get = partial(get, port)
+        server.get, server.port = partial(get, port), port
         yield server
 
 
@@ -97,7 +98,7 @@ def test_a_preload_that_initialises_cuda_is_refused(tmp_path, machine):
 
 
 APP = """
-    import json, os
+    import json, os, time
     from gunicorn.dirty import DirtyApp, get_dirty_client
     from support import cuda
     from support.sticky_errors import cause_sticky_error
@@ -105,6 +106,8 @@ APP = """
     def answer(path):
         if path.startswith("/dirty"):
             return get_dirty_client().execute("faulty:Dirty", "answer", path[6:])
+        if path == "/slow":
+            time.sleep(0.5)
         if path == "/cause_sticky_error":
             cause_sticky_error()
         cuda.alloc()
@@ -260,3 +263,22 @@ def test_half_of_the_hooks_is_refused(tmp_path):
     with gunicorn(tmp_path, "-c", config) as server:
         assert server.wait(60) != 0
         assert "needs its pre_fork" in server.output()
+
+
+@pytest.mark.simulated_gpus(1)
+@pytest.mark.parametrize("kind", list(KINDS)[1:])
+def test_a_request_that_a_leaving_worker_had_accepted_gets_503(tmp_path, kind):
+    options = ["-c", recording_config(tmp_path), "-k", kind]
+    with faulty(tmp_path, *options, app=KINDS[kind]) as server:
+        (pid,) = settled_workers(tmp_path, 1)
+        os.kill(pid, signal.SIGSTOP)  # so that it finds all the requests waiting at once
+        clients = [http.client.HTTPConnection("127.0.0.1", server.port) for _ in range(4)]
+        for client, path in zip(clients, ["/slow", "/cause_sticky_error", "/", "/"]):
+            client.request("GET", path)
+        os.kill(pid, signal.SIGCONT)
+        answers = [client.getresponse() for client in clients]
+        [client.close() for client in clients]
+    assert [each.status for each in answers[:2]] == [200, 500]
+    assert [(each.status, each.getheader("Retry-After")) for each in answers[2:]] == [
+        (503, "1")
+    ] * 2

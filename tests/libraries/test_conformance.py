@@ -32,6 +32,9 @@ class TestTorch(testing.AdapterSuite):
     def device_used(self, torch):
         return torch.ones(1, device="cuda").device.index
 
+    def choosing(self, torch, gpu):
+        return torch.cuda.device(gpu)
+
 
 @pytest.mark.real_gpus
 class TestCupy(testing.AdapterSuite):
@@ -39,6 +42,9 @@ class TestCupy(testing.AdapterSuite):
 
     def device_used(self, cupy):
         return cupy_device(cupy)
+
+    def choosing(self, cupy, gpu):
+        return cupy.cuda.Device(gpu)
 
 
 @pytest.mark.real_gpu
@@ -60,6 +66,9 @@ class TestJax(testing.AdapterSuite):
 
     def device_used(self, jax):
         return jax.numpy.ones(1).device.id
+
+    def choosing(self, jax, gpu):
+        return jax.default_device(jax.devices()[gpu])
 
 
 @simulated
@@ -120,6 +129,9 @@ class TestTensorflow(testing.AdapterSuite):
         (name,) = {each.device for each in made}
         return int(name[-1])
 
+    def choosing(self, tf, gpu):
+        return tf.device(f"CPU:{gpu}")
+
 
 class Keras3(testing.AdapterSuite):
     module = "keras"
@@ -148,6 +160,9 @@ class TestKerasOnTensorflow(Keras3):
     def number_of(self, tensor):
         return tensor.device[-1]
 
+    def choosing(self, keras, gpu):
+        return keras.device(f"cpu:{gpu}")
+
 
 @simulated
 @pytest.mark.frameworks
@@ -161,6 +176,9 @@ class TestKerasOnJax(Keras3):
     def number_of(self, array):
         return array.device.id
 
+    def choosing(self, keras, gpu):
+        return keras.device(f"cpu:{gpu}")
+
 
 @pytest.mark.real_gpus
 class TestKerasOnTorch(Keras3):
@@ -172,6 +190,9 @@ class TestKerasOnTorch(Keras3):
 
     def number_of(self, tensor):
         return tensor.device.index
+
+    def choosing(self, keras, gpu):
+        return keras.device(f"gpu:{gpu}")
 
 
 @simulated
@@ -189,6 +210,18 @@ class TestWarp(testing.AdapterSuite):
             runtime.device_map[name] = warp.Device(runtime, name)
         vars(runtime)["default_device"] = runtime.device_map["cuda:0"]
         return warp
+
+    def test_its_own_choice_outlasts_a_yield(self):
+        warp = self.import_library()
+
+        @gpu_context(1)
+        def places():
+            with warp.ScopedDevice("cpu"):
+                yield
+                yield warp.get_device().alias
+            yield warp.get_device().alias
+
+        assert list(places()) == [None, "cpu", "cuda:1"]
 
     def device_used(self, warp):
         with warp.ScopedDevice("cpu"):  # for this scope alone

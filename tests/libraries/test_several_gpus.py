@@ -161,3 +161,23 @@ def test_unload_gives_the_memory_back():
     assert min(map(torch.cuda.memory_reserved, (1, 2))) >= 64 << 20
     model.unload()
     assert (max(map(torch.cuda.memory_reserved, (1, 2))), cuda.has_primary(0)) == (0, False)
+
+
+@pytest.mark.real_gpus
+def test_a_users_own_graph_is_captured_on_the_scopes_gpu():
+    torch = import_torch()
+
+    def double_21():
+        x, graph = torch.ones(8, device="cuda"), torch.cuda.CUDAGraph()
+        (x * 2).sum().item()
+        with torch.cuda.graph(graph):
+            y = x * 2
+            made_on = torch.cuda.current_device()
+        x.fill_(21)
+        graph.replay()
+        return made_on, y[0].item()
+
+    for gpu in (1, 0, 2):
+        assert gpu_context(gpu)(double_21)() == (gpu, 42)
+        with GpuThreadPoolExecutor(1, devices=[gpu], private_streams=True) as pool:
+            assert pool.submit(double_21).result() == (gpu, 42)

@@ -5,10 +5,11 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import cuda, in_fork, on_thread
+from support import cuda, in_fork, on_thread, program
 
 import threadctx
 from threadctx import ScopeError, StackRepairedWarning, capture, driver, gpu_context
+from threadctx.testing import simulated_env
 
 
 @pytest.mark.simulated_gpus(3)
@@ -236,3 +237,20 @@ def test_public_callables_have_signatures():
     assert list(inspect.signature(binding).parameters) == ["function"]
     for name, count in {"__enter__": 0, "__exit__": 3, "__aenter__": 0, "__aexit__": 3}.items():
         assert len(inspect.signature(getattr(binding, name)).parameters) == count
+
+
+@pytest.mark.parametrize("earlier", ["", "gpu_context(0)(int)()"])
+def test_a_scope_works_in_a_finaliser_at_exit(earlier):
+    source = f"""
+        from threadctx import driver, gpu_context
+
+        class Engine:
+            def __del__(self):
+                with gpu_context("cuda1"):
+                    print(driver.get_device())
+
+        engine = Engine()
+        {earlier}
+    """
+    done = program(source, env=simulated_env(2))
+    assert (done.stdout, done.stderr) == ("1\n", "")

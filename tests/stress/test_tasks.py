@@ -4,8 +4,12 @@ import asyncio
 import contextlib
 import contextvars
 import functools
+import gc
+import importlib.util
 import random
 import sys
+import threading
+import types
 from collections import Counter
 
 import pytest
@@ -14,8 +18,31 @@ from support.followed import run_on
 from support.split_gpu import cupy_device, import_torch
 
 from threadctx import gpu_context, inherit
+from threadctx.adapters import Adapter, register
 
 expected = contextvars.ContextVar("expected", default=None)
+
+
+class Library(threading.local):
+    """It has a device for each thread, and a block that chooses one."""
+
+    device = None
+
+    @contextlib.contextmanager
+    def using(self, device):
+        before, self.device = self.device, device
+        try:
+            yield
+        finally:
+            self.device = before
+
+
+class LibraryAdapter(Adapter):
+    def scope(self, device):
+        return self.library.state.using(device)
+
+    def current_device(self):
+        return self.library.state.device
 
 
 class Tree:
@@ -24,6 +51,11 @@ class Tree:
     def __init__(self, libraries):
         self.contexts = {None: None, **{gpu: cuda.primary(gpu) for gpu in range(3)}}
         self.libraries, self.wrong, self.checked = libraries, [], Counter()
+        if importlib.util.find_spec("greenlet"):  # a GPU host need not have it
+            self.steps += ("in_greenlet",)
+        self.library = Library()
+        sys.modules["chooser"] = types.SimpleNamespace(state=self.library)
+        register("chooser", LibraryAdapter)
 
     def check(self, where):
         self.checked[where] += 1
@@ -74,6 +106,43 @@ class Tree:
         async with manager(int(seed * 3)):
             await self.branch(seed, depth)
 
+    async def choosing(self, seed, depth):
+        with gpu_context(gpu := int(seed * 3)), self.noting(gpu):
+            with self.library.using(own := int(seed * 30) % 3):
+                await self.pause(seed, depth)
+                await self.plain_with(seed * 7 % 1, depth)
+                await self.pause(seed, depth)
+                self.wrong += [("choice", own)] * (self.library.device != own)
+            await self.pause(seed, depth)
+            self.wrong += [("after a choice", gpu)] * (self.library.device != gpu)
+
+    async def in_greenlet(self, seed, depth):
+        """The child has a scope open while its parent goes on."""
+        import greenlet
+
+        def child():
+            with gpu_context(gpu := int(seed * 3)), self.noting(gpu):
+                greenlet.getcurrent().parent.switch()
+                self.check("step")
+
+        (started := greenlet.greenlet(child)).switch()
+        try:
+            await self.branch(seed, depth)
+        finally:
+            started.switch()
+
+    async def collecting(self, seed, depth):
+        class Garbage:
+            def __del__(self):
+                gpu_context(int(seed * 3))(int)()
+
+        garbage = Garbage()
+        garbage.cycle = garbage
+        del garbage
+        await self.pause(seed, depth)
+        gc.collect(0)
+        await self.branch(seed, depth)
+
     def on_thread(self, seed, depth, go_back):
         self.check("thread")
         with gpu_context(gpu := int(seed * 3)), self.noting(gpu):
@@ -82,6 +151,7 @@ class Tree:
         self.check("thread")
 
     steps = ("pause", "plain_with", "async_with", "decorated", "managed", "group", "cancelled")
+    steps += ("choosing", "collecting")
 
 
 class AsyncioTree(Tree):

@@ -25,3 +25,11 @@ def meet(folder, count):
 def gpu_inside(binding):
     with binding:
         return cuda.uuid()
+
+
+_remembered = []
+
+
+def remember(*values):
+    _remembered.extend(values)
+    return _remembered

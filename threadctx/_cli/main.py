@@ -5,13 +5,16 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import re
+import shlex
+import shutil
 from collections.abc import Sequence
 
 import threadctx
 from threadctx import _libraries
 from threadctx._cli.claim import become, run_on_a_gpu
 from threadctx._cli.run import run_as_main, start_theano_on, watch_program
-from threadctx.testing._simulator import MAX_GPUS, simulated_env
+from threadctx.testing._simulator import DRIVERS, MAX_GPUS, simulated_env
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -38,6 +41,9 @@ def _parser() -> argparse.ArgumentParser:
     doctor = commands.add_parser("doctor", help="describe the GPUs, or find what starts CUDA")
     doctor.add_argument("--json", action="store_true", help="print JSON")
     doctor.add_argument(
+        "--changes", action="store_true", help="also list what threadctx changes in other libraries"
+    )
+    doctor.add_argument(
         "--import",
         dest="module",
         help="import MODULE in a new process; exit 1 if that initialises CUDA, 2 if it fails",
@@ -55,6 +61,7 @@ def _parser() -> argparse.ArgumentParser:
 
     simulate = commands.add_parser("simulate", help="run a command on simulated GPUs")
     simulate.add_argument("--gpus", type=int, default=1, help=f"0 to {MAX_GPUS} (default 1)")
+    simulate.add_argument("--driver", default=DRIVERS[-1], help=f"CUDA {', '.join(DRIVERS)}")
     simulate.add_argument("command", nargs=argparse.REMAINDER, help="-- COMMAND [ARGUMENTS]")
     simulate.set_defaults(handler=_simulate, parser=simulate)
     return parser
@@ -64,11 +71,20 @@ def _without_separator(words: list[str]) -> list[str]:
     return words[1:] if words[:1] == ["--"] else words
 
 
-def _claim(options: argparse.Namespace) -> int:
-    command = _without_separator(options.command)
+def _command_of(options: argparse.Namespace) -> list[str]:
+    command, start = _without_separator(options.command), options.parser.prog
     if not command:
-        options.parser.error("give a command, as in: threadctx claim --per-gpu 1 -- python app.py")
-    run_on_a_gpu(command, options)
+        options.parser.error(f"give a command, as in: {start} -- python app.py")
+    if command[0].endswith(".py") and not shutil.which(command[0]):
+        options.parser.error(
+            f"{command[0]} is not a program. Put python before it: "
+            f"{start} -- python {shlex.join(command)}"
+        )
+    return command
+
+
+def _claim(options: argparse.Namespace) -> int:
+    run_on_a_gpu(_command_of(options), options)
 
 
 def _doctor(options: argparse.Namespace) -> int:
@@ -78,7 +94,11 @@ def _doctor(options: argparse.Namespace) -> int:
         report = threadctx.report()
         for problem, remedy in _libraries.problems_of_installed() if report["devices"] else ():
             report["findings"].append({"problem": problem, "remedy": remedy})
-        print(json.dumps(report, indent=2) if options.json else table.describe(report))
+        print(
+            json.dumps(report, indent=2)
+            if options.json
+            else table.describe(report, options.changes)
+        )
         return 0
     outcome = imports.investigate(options.module)
     print(json.dumps(outcome, indent=2) if options.json else imports.describe(outcome))
@@ -90,6 +110,9 @@ def _run(options: argparse.Namespace) -> int:
     words = [*options.module, *options.script] if is_module else _without_separator(options.script)
     if not words:
         options.parser.error("give a script, or -m and a module")
+    if not is_module and re.fullmatch(r"python[\d.]*t?", os.path.basename(words[0])):
+        rest = shlex.join(words[1:]) or "app.py"
+        options.parser.error(f"leave out {words[0]}, as in: threadctx run {rest}")
     if not is_module and not os.path.exists(words[0]):
         options.parser.error(f"there is no script {words[0]!r}; for a module, use -m")
     if options.device is not None:
@@ -107,11 +130,9 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _simulate(options: argparse.Namespace) -> int:
-    command = _without_separator(options.command)
-    if not command:
-        options.parser.error("give a command, as in: threadctx simulate --gpus 2 -- python app.py")
+    command = _command_of(options)
     try:
-        env = simulated_env(options.gpus)
+        env = simulated_env(options.gpus, driver=options.driver)
     except (ValueError, threadctx.ThreadCtxError) as error:
         options.parser.error(str(error))
     become(command, env, options.parser.prog)

@@ -9,7 +9,7 @@ from typing import Any
 from threadctx._gpus import holders
 
 
-def describe(report: dict[str, Any]) -> str:
+def describe(report: dict[str, Any], with_changes: bool) -> str:
     driver = f"CUDA {report['driver_version']}" if report["driver_version"] else "none"
     limit = report["cuda_visible_devices"]
     value = "" if limit["value"] is None else f"{limit['value']!r} "
@@ -22,13 +22,15 @@ def describe(report: dict[str, Any]) -> str:
         *report["libraries"].items(),
     ]
     width = max(len(label) for label, _ in rows)
-    lines = [f"{label:<{width}}  {text}" for label, text in rows]
-    lines += ["", *_describe_claims(report["claims"], report["claims_folder"])]
-    lines += ["", *_describe_changes(report["changes"])]
+    lines = [] if report["findings"] else ["No problems found.", ""]
     for finding in report["findings"]:
-        lines += ["", _paragraph("Problem: ", finding["problem"])]
-        lines.append(_paragraph("Remedy:  ", finding["remedy"]))
-    return "\n".join(lines if report["findings"] else [*lines, "", "No problems found."])
+        lines.append(_paragraph("Problem: ", finding["problem"]))
+        lines += [_paragraph("Remedy:  ", finding["remedy"]), ""]
+    lines += [f"{label:<{width}}  {text}" for label, text in rows]
+    lines += ["", *_describe_claims(report["claims"], report["claims_folder"])]
+    if with_changes:
+        lines += ["", *_describe_changes(report["changes"])]
+    return "\n".join(lines)
 
 
 def _describe_claims(claims: list[dict[str, Any]], folder: str) -> list[str]:

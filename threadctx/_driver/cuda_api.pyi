@@ -1,9 +1,12 @@
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import SupportsIndex
 
 started_at: list[str]
 starters: list[Callable[[], object]]
 asked_at: dict[int, int]
+
+class Handle(int): ...
 
 def set_device(n: SupportsIndex) -> None:
     """Make GPU `n`'s primary context current, as `cudaSetDevice` does. Initialises CUDA.
@@ -32,12 +35,13 @@ def primary_context(n: SupportsIndex) -> int:
         driver.push_context(driver.primary_context(1))
     """
 
-def push_context(handle: SupportsIndex) -> None:
+def push_context(handle: SupportsIndex) -> AbstractContextManager[int]:
     """Push a context onto this thread's stack. Initialises CUDA.
 
-    For example:
+    In a `with` statement, it is popped on leaving. For example:
 
-        driver.push_context(driver.primary_context(1))
+        with driver.push_context(driver.primary_context(1)):
+            launch()
     """
 
 def pop_context() -> int:

@@ -168,6 +168,31 @@ def context_status(uintptr_t context, bint query, bint wait):
     return result
 
 
+class Handle(int):
+    """A context's handle, which `gpu_context` can tell from a GPU's number."""
+
+    __slots__ = ()
+
+    def __reduce__(self):
+        return int, (int(self),)
+
+
+class Pushed:
+    """A push that has been made. A `with` block on it pops on leaving."""
+
+    def __init__(self, handle):
+        self._unentered = [handle]
+
+    def __enter__(self):
+        if not self._unentered:
+            raise errors.ScopeError("This push has been used. Call push_context for each block.")
+        return self._unentered.pop()
+
+    def __exit__(self, kind, error, traceback, /):
+        if kind is None or peek() != NULL:  # the body's own error wins
+            pop_context()
+
+
 def set_device(n):
     """Make GPU `n`'s primary context current, as `cudaSetDevice` does. Initialises CUDA.
 
@@ -202,15 +227,16 @@ def primary_context(n):
 
         driver.push_context(driver.primary_context(1))
     """
-    return <uintptr_t>retain_primary(n)
+    return Handle(<uintptr_t>retain_primary(n))
 
 
 def push_context(handle):
     """Push a context onto this thread's stack. Initialises CUDA.
 
-    For example:
+    In a `with` statement, it is popped on leaving. For example:
 
-        driver.push_context(driver.primary_context(1))
+        with driver.push_context(driver.primary_context(1)):
+            launch()
     """
     address = PyNumber_Index(handle) if hasattr(handle, "__index__") else 0
     ensure_ready()
@@ -221,6 +247,7 @@ def push_context(handle):
             CUDA_ERROR_INVALID_VALUE, "CUDA_ERROR_INVALID_VALUE", "cuCtxPushCurrent",
         )
     check(push_if_alive(<CUcontext><uintptr_t>address), "cuCtxPushCurrent")
+    return Pushed(Handle(address))
 
 
 def pop_context():
@@ -233,7 +260,7 @@ def pop_context():
     cdef CUcontext context = NULL
     require_context("pop")
     check(api.cuCtxPopCurrent(&context), "cuCtxPopCurrent")
-    return <uintptr_t>context
+    return Handle(<uintptr_t>context)
 
 
 def current_context():
@@ -243,7 +270,7 @@ def current_context():
 
         is_bound = driver.current_context() is not None
     """
-    return <uintptr_t>peek() or None
+    return Handle(<uintptr_t>peek()) or None
 
 
 def synchronize():

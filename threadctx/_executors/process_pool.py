@@ -12,10 +12,12 @@ from multiprocessing import spawn
 from multiprocessing.context import BaseContext
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from threadctx._callbacks import GuardedFuture
 from threadctx._errors import ThreadCtxError
+from threadctx._executors.broadcasts import Repeatable
 from threadctx._executors.supervisor import Broadcast, Task, WorkerSupervisor
-from threadctx._executors.worker_process import pickled
 from threadctx._gpus import children
+from threadctx._gpus.initializer import check_for_our_pools
 
 if TYPE_CHECKING:
     from typing_extensions import ParamSpec
@@ -65,8 +67,7 @@ class GpuProcessPoolExecutor(ProcessPoolExecutor):
                 "DataLoader are, so it may not start a process pool. Use GpuThreadPoolExecutor "
                 "here, or subprocess with env=child_env(...), or make the pool in the parent."
             )
-        if initializer is not None and not callable(initializer):
-            raise TypeError("initializer must be a callable")
+        check_for_our_pools(initializer)
         if mp_context is not None and mp_context.get_start_method() != "spawn":
             raise ValueError(
                 "GPU workers must be new interpreters. Leave out mp_context, or give 'spawn'."
@@ -90,7 +91,7 @@ class GpuProcessPoolExecutor(ProcessPoolExecutor):
         *args: _Arguments.args,
         **kwargs: _Arguments.kwargs,
     ) -> Future[_Result]:
-        self._add(task := Task(Future(), (fn, args, kwargs)))
+        self._add(task := Task(GuardedFuture(self._supervisor.callbacks), (fn, args, kwargs)))
         return task.future
 
     def broadcast(
@@ -103,17 +104,20 @@ class GpuProcessPoolExecutor(ProcessPoolExecutor):
         """Run `fn` once in each worker, after the tasks submitted so far and before later ones.
 
         It starts every worker. The futures, one for each, cannot be cancelled. The future of a
-        worker whose GPU is failing gets an error.
+        worker whose GPU is failing gets an error. A worker that starts later first repeats the
+        earlier broadcasts, in order.
 
         For example:
 
             concurrent.futures.wait(pool.broadcast(load_weights, path))
         """
-        # Pickled for each worker, since a pickle may hold a handle that only one can take.
-        tasks = [Task(Future(), pickled((fn, args, kwargs))) for _ in range(self._max_workers)]
+        repeatable = Repeatable((fn, args, kwargs), self._max_workers)
+        pickles, repeatable.pickles = repeatable.pickles, []
+        tasks = [Task(GuardedFuture(self._supervisor.callbacks), call) for call in pickles]
         for task in tasks:
             task.future.set_running_or_notify_cancel()
-        self._add(Broadcast(tasks))
+            Future.add_done_callback(task.future, repeatable.note_outcome)
+        self._add(Broadcast(tasks, repeatable))
         return [task.future for task in tasks]
 
     def _add(self, work: Task | Broadcast) -> None:

@@ -6,14 +6,16 @@ import logging
 import os
 import threading
 from collections import deque
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
 
+from threadctx._callbacks import CallbackThread, GuardedFuture
 from threadctx._driver.devices import Device
 from threadctx._errors import DriverError
+from threadctx._executors.broadcasts import BroadcastLog, Repeatable
 from threadctx._executors.worker_process import Invocation, Worker, pickled
 from threadctx._gpus import children, claiming, health
 from threadctx._gpus.workers import WorkerGpus
@@ -25,12 +27,12 @@ _log = logging.getLogger("threadctx")
 
 @dataclass(eq=False)
 class Task:
-    future: Future[Any]
+    future: GuardedFuture[Any]
     call: Invocation | bytes
 
     def fail(self, error: BaseException) -> None:
         if self.future.running() or self.future.set_running_or_notify_cancel():
-            self.future.set_exception(error)
+            self.future._resolve(None, error)
 
 
 @dataclass(eq=False)
@@ -38,6 +40,7 @@ class Broadcast:
     """A task for each slot. It holds up the queue until all of them have come to it."""
 
     tasks: list[Task]
+    repeatable: Repeatable
     arrived: set[WorkerSlot] = field(default_factory=set)
 
 
@@ -69,8 +72,8 @@ class WorkerSupervisor:
         self._initializer, self._max_tasks = initializer, max_tasks
         self._edits = {gpu: children.edits_for([gpu], os.environ, numbers) for gpu in gpus}
         self._queue: deque[Task | Broadcast] = deque()
-        self._changed = threading.Condition()
-        self._is_closed = False
+        self._changed, self._broadcasts = threading.Condition(), BroadcastLog()
+        self._is_closed, self.callbacks = False, CallbackThread()
         self.slots: list[WorkerSlot] = []
 
     def add(self, work: Task | Broadcast) -> None:
@@ -103,6 +106,8 @@ class WorkerSupervisor:
         for slot in self.slots if wait else ():
             if slot.thread is not threading.current_thread():
                 slot.thread.join()
+        if wait:
+            self.callbacks.finish()
 
     def _serve(self, slot: WorkerSlot) -> None:
         try:
@@ -128,6 +133,7 @@ class WorkerSupervisor:
     def _start_worker(self, slot: WorkerSlot) -> None:
         while slot.worker is None and monotonic() >= slot.retry_at:
             try:
+                self._broadcasts.check_complete()
                 slot.claim = self._gpus.take(self._size)
                 slot.failure = None if slot.claim else self._gpus.all_failing()
                 if slot.claim is None:
@@ -143,7 +149,9 @@ class WorkerSupervisor:
     def _start_on(self, slot: WorkerSlot, claim: claiming.Claim) -> None:
         gpu = claim.gpu
         try:
-            slot.worker = Worker(gpu, self._edits[gpu], self._initializer, claim.rename)
+            slot.worker = Worker(
+                gpu, self._edits[gpu], self._initializer, claim.rename, self._broadcasts.repeat
+            )
         except DriverError as error:
             self._gpus.release(claim, error)
         else:
@@ -171,6 +179,7 @@ class WorkerSupervisor:
         if len(broadcast.arrived) == self._size:
             for each, task in zip(self.slots, broadcast.tasks):
                 each.given = task
+            self._broadcasts.add(broadcast.repeatable)
             self._queue.popleft()
             self._changed.notify_all()
         self._changed.wait_for(lambda: not self._queue or self._queue[0] is not broadcast)
@@ -180,16 +189,16 @@ class WorkerSupervisor:
             return task.fail(slot.failure or BrokenProcessPool("No worker could start."))
         if not (task.future.running() or task.future.set_running_or_notify_cancel()):
             return None
-        settle: Any
+        outcome: tuple[Any, BaseException | None]
         try:
             call = task.call if isinstance(task.call, bytes) else pickled(task.call)
             slot.tasks_run += 1
-            settle, outcome = task.future.set_result, worker.run(call)
+            outcome = worker.run(call), None
         except BaseException as error:
-            settle, outcome = task.future.set_exception, error
+            outcome = None, error
         is_leaving = slot.tasks_run == self._max_tasks or not worker.is_usable()
         slot.is_idle = True  # before its caller can submit again
-        settle(outcome)
+        task.future._resolve(*outcome)
         if is_leaving:
             self._retire(slot)
         return None

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from threadctx._errors import DriverError
 from threadctx._executors.private_streams import QueuePatch, order_submission, run_on_stream
 from threadctx._gpus.assignment import RoundRobin
+from threadctx._gpus.initializer import check_for_our_pools
 from threadctx._scope import entries
 from threadctx._scope.calls import call_bound, run_task
 from threadctx._scope.scope import Binding, current_binding
@@ -60,8 +61,7 @@ class GpuThreadPoolExecutor(ThreadPoolExecutor):
         devices: object = None,
         private_streams: bool = False,
     ) -> None:
-        if initializer is not None and not callable(initializer):
-            raise TypeError("initializer must be a callable")
+        check_for_our_pools(initializer)
         self._bindings = [] if devices is None else parse_many(devices)
         self._private_streams = private_streams
         self._queue_patch = QueuePatch() if private_streams else None

@@ -46,6 +46,7 @@ class Worker:
         edits: EnvEdits,
         initializer: Invocation | None,
         on_start: Callable[[int], None],
+        catch_up: Callable[[Callable[[bytes], object]], None],
     ) -> None:
         self._pipe, theirs = multiprocessing.Pipe()
         self.process = _Process(target=_serve, args=(theirs, gpu, edits, initializer))
@@ -61,6 +62,7 @@ class Worker:
                 self._take_outcome()
             except BaseException as error:
                 raise BrokenProcessPool(f"A worker could not start: {error!r}") from error
+            catch_up(self.run)
         except BaseException:
             self.stop()
             raise
@@ -98,6 +100,8 @@ class Worker:
         )  # libraries may hang as they clean up
         self.process.kill()
         self.process.join()
+        # Its descriptors, which an error's traceback would keep. The public close() races.
+        self.process._popen.close()  # type: ignore[attr-defined]
 
 
 def _serve(pipe: Connection, gpu: Device, edits: EnvEdits, initializer: Invocation | None) -> None:

@@ -30,7 +30,7 @@ def decorate(binding: Binding, function: Any) -> Any:
     if not callable(function):
         raise TypeError(
             f"A Binding decorates a function, not {function!r}. To run a block on the GPU, write "
-            "`with binding:`."
+            "`with binding:`. For a pool, write `initializer=make_initializer(binding)`."
         )
     wrap = _wrap_function
     for body in (function, type(function).__call__):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from opcode import opname
 from types import FrameType
 from typing import Any
@@ -33,11 +35,22 @@ def raise_in_next_code(error: BaseException) -> Callable[[], bool]:
     Returns a function that calls that off, and says whether it has happened.
     """
     previous, unraised, traced = sys.gettrace(), [error], []
+    base, collecting = sys._getframe().f_back, set[int]()
+
+    # These two go around the collector's other callbacks, which run in the same order each time.
+    def first(phase: str, details: object) -> None:
+        collecting.add(threading.get_ident())
+
+    def last(phase: str, details: object) -> None:
+        if phase == "stop":
+            collecting.clear()
 
     def trace(frame: FrameType, event: str, arg: object) -> Any:
         if not unraised or str(frame.f_globals.get("__name__")).partition(".")[0] in PLUMBING:
             return None
         if event == "call":
+            if threading.get_ident() in collecting or _is_finalizing(frame, base):
+                return None  # Python would only print the error
             frame.f_trace, frame.f_trace_opcodes = trace, True
             traced.append(frame)
         elif event == "exception" or (event == "opcode" and _next_step(frame) not in _AWAITING):
@@ -54,13 +67,26 @@ def raise_in_next_code(error: BaseException) -> Callable[[], bool]:
     def stop() -> bool:
         untrace()
         sys.settrace(previous)
+        with suppress(ValueError):  # the program may have cleared them
+            gc.callbacks.remove(first)
+            gc.callbacks.remove(last)
         return not unraised
 
     # Python 3.12 reports opcodes only if some frame has asked for them already.
     never_run: Any = (each for each in traced)
     never_run.gi_frame.f_trace_opcodes = True
+    gc.callbacks.insert(0, first)
+    gc.callbacks.append(last)
     sys.settrace(trace)
     return stop
+
+
+def _is_finalizing(frame: FrameType | None, base: FrameType | None) -> bool:
+    while frame is not None and frame is not base:
+        if frame.f_code.co_name == "__del__" or frame.f_globals.get("__name__") == "weakref":
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _next_step(frame: FrameType, ahead: int = 0) -> str:

@@ -1,4 +1,4 @@
-"""Under gevent and eventlet, scopes pause with their greenlet, and a new one starts in them."""
+"""Scopes pause with their greenlet. See ../_scope/DESIGN.md."""
 
 from __future__ import annotations
 
@@ -8,7 +8,12 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from threadctx._follow.pausing import scopes_for_new_greenlet, swap_greenlet_scopes
+from threadctx._follow.pausing import (
+    PausedScopes,
+    scopes_for_new_greenlet,
+    start_greenlet_scopes,
+    swap_greenlet_scopes,
+)
 from threadctx._scope import hooks
 
 _PAUSED = "_threadctx_scopes"
@@ -16,31 +21,39 @@ hub_tests: list[Callable[[Any], bool]] = []
 
 
 def follow_greenlets() -> bool:
-    """Follows those of this thread. Returns whether the one that is running is its first."""
+    """Follows those of this thread. Returns whether the running one is inside its first."""
     import greenlet
 
     def on_switch(event: str, greenlets: tuple[Any, Any]) -> None:
-        origin, target = map(_scheduled, greenlets)
-        if origin is not target:
-            paused = swap_greenlet_scopes(vars(target).pop(_PAUSED, None))
-            if paused is not None and not origin.dead:
-                vars(origin)[_PAUSED] = paused
+        swap_greenlet_scopes(list(map(_scopes_of, _owners(greenlets[1]))))
         if earlier is not None:
             earlier(event, greenlets)
 
     _reach_schedulers()
+    owners = _owners(greenlet.getcurrent())
+    start_greenlet_scopes(_scopes_of(owners[0]))
+    swap_greenlet_scopes(list(map(_scopes_of, owners)))
     earlier = greenlet.settrace(on_switch)
-    return _scheduled(greenlet.getcurrent()).parent is None
+    return owners[0].parent is None
 
 
-def _scheduled(greenlet: Any) -> Any:
-    """The greenlet that a hub runs. One that it uses as a subroutine shares its scopes."""
+def _owners(greenlet: Any) -> list[Any]:
+    """Those whose scopes are open while this one runs, outermost first: it and its parents, as far
+    as a hub. One that has its parent's Context, as in SQLAlchemy, is part of its parent's task.
+    """
+    owners: list[Any] = []
     while (parent := greenlet.parent) is not None:
         for is_hub in hub_tests:
             if is_hub(parent) or is_hub(greenlet):
-                return greenlet
+                return [greenlet, *reversed(owners)]
+        if greenlet.gr_context is None or greenlet.gr_context is not parent.gr_context:
+            owners.append(greenlet)
         greenlet = parent
-    return greenlet
+    return [greenlet, *reversed(owners)]
+
+
+def _scopes_of(greenlet: Any) -> PausedScopes:
+    return vars(greenlet).get(_PAUSED) or vars(greenlet).setdefault(_PAUSED, PausedScopes())  # type: ignore[no-any-return]
 
 
 def hand_scope_to(greenlet: Any) -> None:

@@ -5,6 +5,7 @@ from threadctx._scope.contexts cimport ref_of
 from threadctx._scope.entries cimport (
     ABANDONED, CALL, INHERITED, close_through, close_top, reopen_entry, thread_state, top_entry,
 )
+from threadctx._scope.library_hooks cimport LibraryHook
 from threadctx._scope.scope cimport Binding, current_ref, report
 
 
@@ -69,7 +70,9 @@ cdef Entry unopened(ContextRef ref, Kind kind):
 
 
 cdef bint has_opened(ThreadState state, unsigned long long mark) noexcept:
-    return state.top is not None and state.top.serial > mark and not state.top.shared
+    """Whether the top entry opened after `mark`, and not in a parent of the running greenlet."""
+    return (state.top is not None and state.top.serial > mark and not state.top.shared
+            and state.top.depth >= len(state.greenlets))
 
 
 cdef int pause_top(ThreadState state) except -1:
@@ -80,6 +83,9 @@ cdef int pause_top(ThreadState state) except -1:
     try:
         if entry.ref.context != NULL:
             current = peek()
+        for hook in entry.hooks or ():
+            if (choice := (<LibraryHook>hook).keep_choice()) is not None:
+                entry.choices = (*(entry.choices or ()), choice)
     finally:
         faults = close_top(state)
     if not faults and current != NULL and current != entry.ref.context:
@@ -104,20 +110,31 @@ def scopes_for_new_greenlet():
     return scopes
 
 
-def swap_greenlet_scopes(PausedScopes arriving):
-    """Pauses the scopes that are open, and returns them if there are any. Resumes `arriving`."""
+def start_greenlet_scopes(PausedScopes first):
+    """What is open on this thread now belongs to the greenlet that has `first`."""
     cdef ThreadState state = thread_state()
-    cdef PausedScopes leaving = None
-    state.is_switching = True
-    if has_opened(state, 0) or state.followed.is_running:
-        leaving = PausedScopes()
-        leaving.followed, leaving.step = state.followed, state.step
-        state.followed.is_running, state.step = False, None
-        pause_greenlet(state, leaving)
-    if arriving is not None:
-        resume_greenlet(state, arriving)
+    cdef Entry entry = state.top
+    state.greenlets.append(first)
+    while entry is not None:
+        entry.depth, entry = 1, entry.below
+
+
+def swap_greenlet_scopes(list arriving):
+    """`arriving` has the PausedScopes of a greenlet, after those of the parents that it runs in."""
+    cdef ThreadState state = thread_state()
+    cdef list running = state.greenlets
+    cdef PausedScopes scopes = running[-1]
+    scopes.followed, scopes.step = state.followed, state.step
+    state.followed.is_running, state.step, state.is_switching = False, None, True
+    while running != arriving[:len(running)]:
+        pause_greenlet(state, running[-1])
+        running.pop()
+    for scopes in arriving[len(running):]:
+        running.append(scopes)
+        resume_greenlet(state, scopes)
+    scopes = running[-1]
+    state.followed, state.step, scopes.step = scopes.followed, scopes.step, None
     state.is_switching = False
-    return leaving
 
 
 # These two print their errors: greenlet would drop a trace function that raised.
@@ -127,9 +144,9 @@ cdef void pause_greenlet(ThreadState state, PausedScopes scopes) noexcept:
 
 cdef void resume_greenlet(ThreadState state, PausedScopes scopes) noexcept:
     cdef Entry entry
-    cdef unsigned long long serial
-    state.followed, state.step = scopes.followed, scopes.step
-    for entry in reversed(scopes.entries):
-        serial = entry.serial
+    entries, scopes.entries = scopes.entries, []
+    for entry in reversed(entries):
+        serial, task = entry.serial, entry.task
         resume_entry(entry)
-        entry.serial = serial  # calls that are open in the greenlet compare serials with theirs
+        # Calls that are open in the greenlet compare serials, and a parent has another Context.
+        entry.serial, entry.task = serial, task

@@ -9,7 +9,7 @@ from threadctx._scope.tokens cimport (
     ScopeToken, get_token, new_token, set_token, tc_is_entered, tc_task_context,
 )
 from threadctx._scope.entries cimport (
-    COPIED, IDLE, Entry, Followed, ThreadState, task_is_followed, thread_state,
+    COPIED, IDLE, Entry, Followed, ThreadState, notice_imports, task_is_followed, thread_state,
 )
 from threadctx._follow.generators cimport bind_new_async_generators, unbind_new_async_generators
 from threadctx._follow.pausing cimport PausedScopes, has_opened, scope_ref, unopened
@@ -57,6 +57,7 @@ cdef class TaskStep:
 
 cdef TaskStep begin(ThreadState state):
     cdef TaskStep step = TaskStep.__new__(TaskStep)
+    notice_imports(state)  # a greenlet may switch away in the middle of the step
     step.context, step.outer, step.mark = <object>tc_task_context(), state.step, state.opened
     step.followed_outside = state.followed
     state.step, state.followed = step, Followed(True, tc_task_context(), state.opened)
@@ -139,7 +140,7 @@ cdef int end_innermost(ThreadState state) except -1:
         state.is_switching = False
         # The variable is enough to open an inherited scope again, unless the task switched GPU.
         paused = [entry for entry in scopes.entries if entry.kind != IDLE
-                  and (entry.kind != COPIED or entry.switched_to is not None)]
+                  and (entry.kind != COPIED or entry.switched_to is not None or entry.choices)]
         if paused:
             kept_for(context).entries = paused
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable
+from contextlib import closing, suppress
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
@@ -17,6 +16,7 @@ from threadctx._driver.devices import Device
 from threadctx._errors import DriverError, ScopeError
 from threadctx._follow.tasks import running_loop
 from threadctx._gpus import children, probing
+from threadctx._gpus.borrowers import Borrower, wake_first
 from threadctx._gpus.claiming import Claim
 from threadctx._gpus.waiting import Terms, Waiter
 from threadctx._locks import ForkSafeLock
@@ -33,7 +33,16 @@ _WOULD_BLOCK = (
 
 _lock = ForkSafeLock()
 _loans: set[_Loan] = set()
-_blocks: ContextVar[tuple[tuple[_Loan, Binding], ...]] = ContextVar("borrowed", default=())
+
+
+class _Blocks(tuple[tuple["_Loan", Binding], ...]):
+    """A task's open blocks. Code that copies or pickles a Context's values gets no loan."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()
+
+
+_blocks = ContextVar("borrowed", default=_Blocks())  # noqa: B039
 
 
 def borrow_gpu(
@@ -49,7 +58,8 @@ def borrow_gpu(
         def objective(trial):
             return train(Net().to("cuda"))
 
-    It counts with the claims of other processes, and the options are those of `claim_gpu`. A borrow
+    It counts with the claims of other processes, and the options are those of `claim_gpu`.
+    Borrowers with the same options are served in the order that they came. A borrow
     inside another keeps that GPU, also in child tasks. It hides no GPU, and CUDA starts when it is
     entered. The last borrower to leave a GPU frees what the libraries have cached on it.
 
@@ -80,11 +90,12 @@ class _Loan:
                 _free_caches(self.claim.gpu)
         finally:
             self.claim.release()
+            wake_first(self.claim.gpus)
 
 
 def _free_caches(gpu: Device) -> None:
     # A GPU that has failed must not hide the block's own error.
-    with contextlib.suppress(RuntimeError, DriverError), gpu_context(gpu.index):
+    with suppress(RuntimeError, DriverError), gpu_context(gpu.index):
         for library in registry.active():
             library.free_cache()
 
@@ -103,7 +114,7 @@ class Borrowing:
 
     def __exit__(self, *error: Any) -> None:
         *outer, (loan, binding) = _blocks.get()
-        _blocks.set(tuple(outer))
+        _blocks.set(_Blocks(outer))
         try:
             binding.__exit__(*error)
         finally:
@@ -145,7 +156,7 @@ class Borrowing:
         except BaseException:
             loan.release()
             raise
-        _blocks.set((*_blocks.get(), (loan, binding)))
+        _blocks.set(_Blocks([*_blocks.get(), (loan, binding)]))
         return binding
 
     def _outer_loan(self) -> _Loan | None:
@@ -157,30 +168,35 @@ class Borrowing:
                         return loan
         return None
 
-    def _waiter(self) -> Waiter:
-        gpus = children.gpus_of(self._devices)
-        return Waiter(gpus, self._terms, probing.gives_context_here, is_loan=True)
+    def _waiter(self, borrower: Borrower) -> Waiter:
+        gpus = borrower.gpus = children.gpus_of(self._devices)
+        return Waiter(gpus, self._terms, probing.gives_context_here, ticket=borrower.ticket)
 
     def _wait(self, is_in_coroutine: bool) -> Claim:
-        with contextlib.closing(self._waiter()) as waiter:
-            while (claim := waiter.attempt()) is None:
+        with closing(Borrower()) as borrower, closing(self._waiter(borrower)) as waiter:
+            while True:
+                sleep = borrower.thread_sleeper()
+                if (claim := waiter.attempt()) is not None:
+                    return claim
                 pause = waiter.pause()
                 if is_in_coroutine or (running_loop() and _is_held_on_this_thread()):
                     raise ScopeError(_WOULD_BLOCK)
-                time.sleep(pause)
-            return claim
+                sleep(pause)
 
     async def _await(self) -> Claim:
-        loop, wait = running_loop(), _ThreadedWait(self._waiter)
-        if loop is None:
+        if (loop := running_loop()) is None:
             raise ScopeError("`async with borrow_gpu()` needs asyncio or trio. Use a plain `with`.")
         in_thread = loop.to_thread.run_sync if loop.__name__ == "trio" else loop.to_thread
-        try:
-            while (pause := await in_thread(wait.step)) is not None:
-                await loop.sleep(pause)
-            return wait.claims.pop()
-        finally:
-            wait.end()
+        with closing(Borrower()) as borrower:
+            wait = _ThreadedWait(functools.partial(self._waiter, borrower))
+            try:
+                while True:
+                    sleep = borrower.task_sleeper(loop)
+                    if (pause := await in_thread(wait.step)) is None:
+                        return wait.claims.pop()
+                    await sleep(pause)
+            finally:
+                wait.end()
 
 
 class _ThreadedWait:

@@ -63,10 +63,15 @@ def _is_count(value: Any) -> bool:
     return hasattr(value, "__index__") and not isinstance(value, bool) and value >= 1
 
 
+def ticket_now() -> int:
+    return int(time.monotonic() * 1000) % RANGE
+
+
 class Waiter:
     """One request. `gives_context` tries a GPU that was chosen, if there was any choice.
 
-    A loan is not kept off a GPU by the claim of its own process or command.
+    A loan has its `ticket` already, and waits behind those who asked earlier on the same terms.
+    It is not kept off a GPU by the claim of its own process or command.
     """
 
     def __init__(
@@ -75,14 +80,14 @@ class Waiter:
         terms: Terms,
         gives_context: Callable[[Device], bool],
         *,
-        is_loan: bool = False,
+        ticket: int | None = None,
     ) -> None:
         self._listed, self._gpus = gpus, list(dict.fromkeys(gpus))
         terms.refuse_impossible(self._gpus)
-        self._terms, self._gives_context, self._is_loan = terms, gives_context, is_loan
+        self._terms, self._gives_context, self._is_loan = terms, gives_context, ticket is not None
         self._has_choice = len(self._gpus) > terms.count
         self._started, self._has_spoken = time.monotonic(), False
-        self._ticket = int(self._started * 1000) % RANGE
+        self._ticket = ticket_now() if ticket is None else ticket
         uuids = sorted(gpu.uuid for gpu in self._gpus)
         self._line = f"waiting for {uuids} {terms.per_gpu} {terms.memory} {terms.count}"
         self._reserved: list[str] = []
@@ -113,7 +118,7 @@ class Waiter:
         if waited > _QUIET_SECONDS and not self._has_spoken:
             _log.warning("Waiting for %s. %s", self._wish(), self._obstacles())
             self._has_spoken = True
-        if self._terms.count > 1:
+        if self._terms.count > 1 or self._is_loan:
             self._reserve()
         # The earliest waiters look often and the rest seldom, so that many waiters cost little.
         self._ledger.mark(self._line, self._ticket)
@@ -156,12 +161,13 @@ class Waiter:
             raise health.all_failing(gpu.index for gpu in self._gpus)
         return healthy
 
+    def _own_places(self, gpu: Device) -> set[int | None]:
+        if not self._is_loan:
+            return set()
+        return {place_of(os.getpid()), claiming.commands_places().get(gpu.uuid)}
+
     def _count_claims(self, gpu: Device) -> int:
-        ours = (
-            {place_of(os.getpid()), claiming.commands_places().get(gpu.uuid)}
-            if self._is_loan
-            else ()
-        )
+        ours = self._own_places(gpu)
         return sum(place not in ours for place in self._ledger.places(gpu.uuid))
 
     def _has_room(self, gpu: Device, beside: int = 0) -> bool:
@@ -170,7 +176,9 @@ class Waiter:
 
     def _is_open(self, gpu: Device) -> bool:
         can_wait = self._terms.per_gpu is not None or self._terms.memory > 0
-        return self._has_room(gpu) and not (can_wait and self._is_reserved(gpu))
+        return self._has_room(gpu) and not (
+            can_wait and (self._is_reserved(gpu) or self._has_earlier_borrower(gpu))
+        )
 
     def _fits(self, gpu: Device, free: dict[Device, int]) -> bool:
         wanted = self._terms.memory
@@ -180,14 +188,28 @@ class Waiter:
 
     def _is_reserved(self, gpu: Device) -> bool:
         """By a job that wants several GPUs and has waited longer, so that it is not starved."""
-        return any(any(self._ledger.marks(_reservation(gpu, ago), self._ticket)) for ago in (0, 1))
+        return self._is_marked(f"{gpu.uuid} is reserved")
+
+    def _has_earlier_borrower(self, gpu: Device) -> bool:
+        return self._is_loan and self._is_marked(self._reservation(gpu))
+
+    def _is_marked(self, name: str) -> bool:
+        return any(any(self._ledger.marks(_in_period(name, ago), self._ticket)) for ago in (0, 1))
+
+    def _reservation(self, gpu: Device) -> str:
+        """Loans share one only if each could take the GPU whenever the other could."""
+        if not self._is_loan:
+            return f"{gpu.uuid} is reserved"
+        ignored = sorted(self._own_places(gpu).intersection(self._ledger.places(gpu.uuid)), key=str)
+        return f"{gpu.uuid} is awaited with {self._terms.per_gpu} {self._terms.memory} {ignored}"
 
     def _reserve(self) -> None:
         """Not while it waits for memory that no claim will give back."""
         gpus = self._healthy()
         free = self._meter.free(gpus) if self._terms.memory else {}
         hopeful = [gpu for gpu in gpus if self._fits(gpu, free) or self._count_claims(gpu)]
-        names = [_reservation(gpu, 0) for gpu in hopeful if len(hopeful) >= self._terms.count]
+        hopeful = hopeful if len(hopeful) >= self._terms.count else []
+        names = [_in_period(self._reservation(gpu), 0) for gpu in hopeful]
         for name in set(names) - set(self._reserved):
             self._ledger.mark(name, self._ticket)
         for name in set(self._reserved) - set(names):
@@ -215,16 +237,16 @@ class Waiter:
                     text += f", with {describe_size(promised)} promised to jobs that are starting"
             if self._is_reserved(gpu):
                 text += ", and is kept for a job that waits for several"
+            if self._has_earlier_borrower(gpu):
+                text += ", and has an earlier borrower waiting"
             if gpu.index in health.failures:
                 text += ", and gives no context"
             sentences.append(f"{'cpu' if gpu == CPU else f'cuda{gpu.index} ({gpu.uuid})'} {text}.")
         return " ".join(sentences)
 
 
-def _reservation(gpu: Device, periods_ago: int) -> str:
-    return (
-        f"{gpu.uuid} is reserved in period {int(time.monotonic()) // _PERIOD_SECONDS - periods_ago}"
-    )
+def _in_period(name: str, periods_ago: int) -> str:
+    return f"{name} in period {int(time.monotonic()) // _PERIOD_SECONDS - periods_ago}"
 
 
 def wait_for(

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from functools import partial
 
 from threadctx._errors import ThreadCtxError
+from threadctx._scope.scope import gpu_context
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -63,7 +64,8 @@ class Adapter:
     def current_device(self) -> object:
         """What the library has chosen for this thread, if anything. It must not start CUDA.
 
-        That is a GPU's number, "cpu", or a device that `as_target` knows.
+        That is a GPU's number, "cpu", or a device that `as_target` knows. A choice that differs
+        from the scope's is set again with `scope` when a paused task or generator goes on.
         """
         return None
 
@@ -91,6 +93,16 @@ class Adapter:
 
     def free_cache(self) -> None:
         """Gives the memory that the library has cached on the current GPU back to the driver."""
+
+    def _own_choice(self, given: object) -> Callable[[], AbstractContextManager[object]] | None:
+        """What chooses the current device again, unless it is the one that a scope has `given`."""
+        chosen: Any = self.current_device()
+        if chosen is None or chosen == given:
+            return None
+        number = chosen if hasattr(chosen, "__index__") else self.as_target(chosen)
+        if not hasattr(number, "__index__"):
+            return partial(self.scope, chosen)
+        return None if number == given else self.scope_for(gpu_context(number))
 
     def _after_claim(self, binding: Binding) -> None:
         """This process has claimed a GPU, and is bound to it."""

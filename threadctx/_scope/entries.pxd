@@ -30,6 +30,8 @@ cdef class Entry:
     cdef object binding
     cdef ContextRef ref
     cdef ContextRef switched_to  # while it is paused: what the body had put in its slot
+    cdef tuple choices  # likewise: hooks for the devices that the body had chosen, or None
+    cdef Py_ssize_t depth  # the number of the thread's `greenlets` when it opened
     cdef CUcontext previous
     cdef unsigned generation
     cdef void *task
@@ -63,7 +65,7 @@ cdef class ThreadState:
     cdef ScopeToken placed_for  # the scope of that work's submitter
     cdef void *next_exit  # see Exit in scope.pyx
     cdef unsigned long long imports_seen
-    cdef bint follows_greenlets
+    cdef list greenlets  # the PausedScopes of the running one, after those of its parents
     cdef bint has_worked, began_with_context  # as a worker of someone else's pool
 
 cdef ThreadState thread_state()
@@ -72,6 +74,7 @@ cdef bint in_green_thread() except -1
 cdef bint is_ours(Entry entry) except -1
 cdef bint task_is_followed() noexcept
 cdef void *current_task() noexcept
+cdef int notice_imports(ThreadState state) except -1
 cdef Entry open_entry(object binding, ContextRef ref, Kind kind)
 cdef int reopen_entry(Entry entry) except -1
 cdef int carry(Entry entry) except -1

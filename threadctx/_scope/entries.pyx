@@ -65,7 +65,7 @@ cdef PyObject *start_thread_state() except NULL:
     global tc_this_thread
     cdef ThreadState state = ThreadState.__new__(ThreadState)
     state.ident, state.status = get_ident(), Status.__new__(Status)
-    state.status.device = -1
+    state.status.device, state.greenlets = -1, []
     (<dict>PyThreadState_GetDict())["threadctx"] = state
     statuses[state.ident] = state.status
     tc_this_thread = <PyObject *>state
@@ -102,10 +102,11 @@ cdef bint is_ours(Entry entry) except -1:
 
 
 cdef int notice_imports(ThreadState state) except -1:
-    state.imports_seen = version()
-    if state.follows_greenlets or not ("gevent" in sys.modules or "eventlet" in sys.modules):
+    if state.imports_seen == version():
         return 0
-    state.follows_greenlets = True
+    state.imports_seen = version()
+    if state.greenlets or not hasattr(sys.modules.get("greenlet"), "settrace"):
+        return 0
     cdef Entry entry = state.top
     if not hooks.follow_greenlets():
         while entry is not None:  # these opened earlier, so their greenlet is unknown
@@ -133,14 +134,16 @@ cdef int reopen_entry(Entry entry) except -1:
     cdef ThreadState state = thread_state()
     cdef ContextRef ref = entry.ref.activate()
     cdef tuple libraries = ref.library_hooks() if ref.context != NULL or ref.on_cpu else ()
-    if state.imports_seen != version():
-        notice_imports(state)
+    if entry.choices is not None:
+        libraries, entry.choices = libraries + entry.choices, None
+    notice_imports(state)
     if ref.context != NULL:
         get_current(&entry.previous)
         push(ref.context)
     entry.ref, entry.below, entry.is_open, entry.shared = ref, state.top, True, False
     entry.task, entry.generation = current_task(), api.generation
     entry.serial = state.opened = state.opened + 1
+    entry.depth = len(state.greenlets)
     set_top(state, entry)
     if is_carrying() and not state.is_switching and (entry.kind == BLOCK or entry.kind == CALL):
         carry(entry)
@@ -311,6 +314,7 @@ def bound_threads():
 
 
 def unbind_at_exit():
+    hooks.parse_target  # a `__del__` may enter the first scope, when nothing can be imported
     drop_exit_guard(interpreter_exiting=True)
     close_all()
 

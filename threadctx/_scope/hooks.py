@@ -23,6 +23,7 @@ captured_context: Callable[[], ContextRef | None]
 library_hooks_for: Callable[[ContextRef], tuple[tuple[LibraryHook, ...], bool]]
 before_emptying_stack: Callable[[], None]
 decorate: Callable[[Binding, Any], Any]
+bind_if_initializer: Callable[[object, object], bool]
 follow_running_coroutine: Callable[[bool], None]
 follow_greenlets: Callable[[], bool]
 in_green_thread: Callable[[], bool]
@@ -30,12 +31,22 @@ built_in_adapters: dict[str, Callable[[Any], Adapter]]
 watch_library_imports: Callable[[], None]
 reach_hosts: Callable[[HostKind], None]
 
+# The modules in which pools call their initializers.
+POOL_MODULES = frozenset(
+    [
+        *("concurrent.futures.thread", "concurrent.futures.process", "multiprocessing.pool"),
+        *("billiard.pool", "multiprocess.pool", "torch.utils.data._utils.worker"),
+        *("loky.process_executor", "joblib.externals.loky.process_executor"),
+    ]
+)
+
 PROVIDERS = {
     "_scope.targets": ["parse_target"],
     "_scope.registry": ["captured_context", "library_hooks_for", "before_emptying_stack"],
     "_follow.decorators": ["decorate"],
     "_follow.tasks": ["follow_running_coroutine"],
     "_follow.greenlets": ["follow_greenlets", "in_green_thread"],
+    "_gpus.initializer": ["bind_if_initializer"],
     "_libraries": ["built_in_adapters", "watch_library_imports"],
     "_hosts": ["reach_hosts"],
 }

@@ -5,6 +5,7 @@ cdef class LibraryHook:
 
     cdef object enter(self, CUcontext context, CUcontext previous)
     cdef bint leave(self, object saved) except -1
+    cdef LibraryHook keep_choice(self)
 
 cdef void guard_thread_exit() noexcept
 cdef void drop_exit_guard(bint interpreter_exiting) noexcept

@@ -24,5 +24,8 @@ class Flags(LibraryHook):
 @final
 class WithBlock(LibraryHook):
     def __init__(
-        self, make: Callable[[], Any], blame: Callable[[str, Exception], Exception]
+        self,
+        make: Callable[[], Any],
+        blame: Callable[[str, Exception], Exception],
+        own_choice: Callable[[], Any] | None = None,
     ) -> None: ...

@@ -33,6 +33,12 @@ cdef class LibraryHook:
         """Runs before the scope's pop. Returns whether it had to repair something."""
         return False
 
+    cdef LibraryHook keep_choice(self):
+        """A hook for a device that the scope's body has chosen in the library's own way, or None.
+
+        A library that chooses by changing the driver's context needs none.
+        """
+
 
 @cython.final
 cdef class Exchange(LibraryHook):
@@ -91,10 +97,17 @@ cdef class Flags(LibraryHook):
 cdef class WithBlock(LibraryHook):
     """Enters the context manager that `make()` gives. `blame(verb, error)` rewords errors."""
 
-    cdef object make, blame
+    cdef object make, blame, own_choice
 
-    def __init__(self, make, blame):
-        self.make, self.blame = make, blame
+    def __init__(self, make, blame, own_choice=None):
+        self.make, self.blame, self.own_choice = make, blame, own_choice
+
+    cdef LibraryHook keep_choice(self):
+        try:
+            make = None if self.own_choice is None else self.own_choice()
+        except Exception as error:
+            raise self.blame("pausing", error) from error
+        return None if make is None else WithBlock(make, self.blame)
 
     cdef object enter(self, CUcontext context, CUcontext previous):
         try:

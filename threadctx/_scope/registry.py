@@ -132,14 +132,15 @@ def _hook(adapter: Adapter, ref: ContextRef) -> LibraryHook | None:
         make = adapter.scope_for(binding_of(ref)) if ref.index >= 0 else None
     if make is None:
         return None
-    hook = make if isinstance(make, LibraryHook) else WithBlock(make, blame)
+    own_choice = partial(adapter._own_choice, ref.index if cpu is None else cpu)
+    hook = make if isinstance(make, LibraryHook) else WithBlock(make, blame, own_choice)
     hook.source = adapter
     return hook
 
 
 def prepare() -> None:
     """Makes the lasting changes to the libraries that are imported, and to others as they are."""
-    if _first_time.acquire(blocking=False):
+    if not sys.is_finalizing() and _first_time.acquire(blocking=False):
         for key in list(_adapters):
             _take_up_on_import(*key)
         hooks.reach_hosts("event loops")

@@ -1,6 +1,6 @@
 from collections.abc import Callable
 from inspect import Signature
-from typing import Any, ClassVar, TypeVar, final
+from typing import Any, ClassVar, TypeVar, final, overload
 
 from threadctx._scope.contexts import ContextRef
 
@@ -32,15 +32,18 @@ class Binding:
     def __exit__(self, kind: object, error: object, traceback: object, /) -> None: ...
     async def __aenter__(self) -> Binding: ...
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None: ...
+    @overload
     def __call__(self, function: _Function) -> _Function: ...
+    @overload
+    def __call__(self, function: int | None = None) -> None: ...
     def __copy__(self) -> Binding: ...
     def __deepcopy__(self, memo: object) -> Binding: ...
 
 def gpu_context(target: object) -> Binding:
     """A Binding for a GPU: `with gpu_context("cuda0"): ...`. Initialises nothing.
 
-    `target` is a name or number, a UUID, a PCI bus id, a Theano context name, "cpu", or a
-    device or context object of threadctx or of a library that has an adapter.
+    `target` is a name or number, a UUID, a PCI bus id, a Theano context name, "cpu", a handle
+    from `threadctx.driver`, or a device or context of threadctx or of a library with an adapter.
 
     For example:
 

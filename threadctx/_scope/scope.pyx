@@ -2,7 +2,7 @@
 
 cimport cython
 from cpython.exc cimport PyErr_WarnEx
-from cpython.object cimport PyTypeObject
+from cpython.object cimport PyObject, PyTypeObject
 from cpython.type cimport PyType_Modified
 from libc.stdint cimport uintptr_t
 
@@ -27,7 +27,9 @@ cdef extern from *:
     """
     void *tc_type_dict(object)
     const bint TC_WITH_CAN_SKIP_EXIT
+    PyObject *PyEval_GetGlobals()
 
+cdef frozenset POOL_MODULES = hooks.POOL_MODULES
 cdef dict parsed = {}  # exact str or int -> ContextRef
 cdef enum:
     MAX_PARSED = 1024
@@ -94,7 +96,9 @@ cdef class Binding:
     async def __aexit__(self, kind, error, traceback):
         self.__exit__(kind, error, traceback)
 
-    def __call__(self, function):
+    def __call__(self, function=None):
+        if is_called_by_pool() and hooks.bind_if_initializer(self, self):
+            return None
         return hooks.decorate(self, function)
 
     def __reduce__(self):
@@ -120,6 +124,11 @@ cdef class Binding:
         if ref.index < 0:
             return "<Binding of nothing>"
         return f"<Binding cuda{ref.index}, context {<uintptr_t>ref.context:#x}>"
+
+
+cdef bint is_called_by_pool() except -1:
+    cdef PyObject *names = PyEval_GetGlobals()
+    return names != NULL and (<dict>names).get("__name__") in POOL_MODULES
 
 
 cdef Entry open_block(Binding binding):
@@ -283,14 +292,16 @@ cdef int leave_block(Binding binding, object error_kind) except -1:
 def gpu_context(target):
     """A Binding for a GPU: `with gpu_context("cuda0"): ...`. Initialises nothing.
 
-    `target` is a name or number, a UUID, a PCI bus id, a Theano context name, "cpu", or a
-    device or context object of threadctx or of a library that has an adapter.
+    `target` is a name or number, a UUID, a PCI bus id, a Theano context name, "cpu", a handle
+    from `threadctx.driver`, or a device or context of threadctx or of a library with an adapter.
 
     For example:
 
         with gpu_context("cuda1"):
             model.to("cuda")
     """
+    if is_called_by_pool():
+        hooks.bind_if_initializer(gpu_context, target)
     if type(target) is not str and type(target) is not int:
         return target if type(target) is Binding else bind(hooks.parse_target(target))
     ref = parsed.get(target)

@@ -20,7 +20,7 @@ from threadctx._driver.devices import Device, devices, unknown_device
 from threadctx._errors import DeviceError
 from threadctx._scope import hooks, registry
 from threadctx._scope.choices import ref_for
-from threadctx._scope.contexts import ContextRef, for_device
+from threadctx._scope.contexts import ContextRef, for_context, for_device
 from threadctx._scope.scope import Binding, gpu_context
 
 _NUMBER = re.compile(r"(?:(?:cuda|gpu)\s*[:_]?\s*)?([0-9]+)|cuda|gpu")
@@ -37,6 +37,8 @@ def parse(target: Any) -> ContextRef:
         return _parse_text(str(target))
     if type(target) is int:
         return _numbered(target)
+    if isinstance(target, cuda_api.Handle):
+        return for_context(target)
     _refuse_bytes(target)
     if isinstance(target, Device):
         return _parse_text(target.uuid)

@@ -17,6 +17,15 @@ always_carrying = carrying_everywhere = set()
 cdef class ScopeToken:
     """One scope, above those that were open around it. It never changes."""
 
+    def __reduce__(self):
+        return type(None), ()  # a scope belongs to its process
+
+    def __copy__(self):
+        return self
+
+    def __deepcopy__(self, memo):
+        return self
+
 
 def start_carrying():
     global loops_are_followed

@@ -13,10 +13,11 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from threadctx._callbacks import CallbackThread
 from threadctx._errors import ThreadCtxError
 from threadctx._follow.tasks import running_loop
 from threadctx._serving.backend import Backend, NotJoined, padded
-from threadctx._serving.futures import CallbackThread, PoolFuture
+from threadctx._serving.futures import PoolFuture
 from threadctx._serving.requests import Request
 from threadctx._serving.scheduler import Scheduler
 

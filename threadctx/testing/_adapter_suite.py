@@ -5,8 +5,8 @@ from __future__ import annotations
 import importlib
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any
 
@@ -44,13 +44,20 @@ class AdapterSuite:
         """Makes something with the library, naming no device, and returns its GPU's number."""
         raise NotImplementedError("An AdapterSuite needs a `device_used` method.")
 
+    def choosing(self, library: Any, gpu: int) -> AbstractContextManager[object] | None:
+        """Override this if the library has a `with` block of its own that chooses a GPU."""
+        return None
+
     def test_scopes_place_the_work(self) -> None:
         import asyncio  # here, since every pytest and command imports this module
 
-        where = partial(self.device_used, self.import_library())
+        library = self.import_library()
+        where = partial(self.device_used, library)
         self._check_placing_and_nesting(where)
         self._check_threads(where)
         asyncio.run(self._check_tasks(where))
+        if type(self).choosing is not AdapterSuite.choosing:
+            asyncio.run(self._check_own_choices(where, partial(self.choosing, library)))
         self._check_for_stray_contexts()
         self._check_restoring(where)
 
@@ -119,6 +126,26 @@ class AdapterSuite:
                     _expect(gpu, where(), "in a task that had paused")
 
         await asyncio.gather(*map(work, self.gpus))
+
+    async def _check_own_choices(self, where: _Where, choosing: Callable[[int], Any]) -> None:
+        import asyncio
+
+        def places(chosen: int) -> Iterator[Any]:
+            with choosing(chosen):
+                yield
+                yield where()
+
+        async def work(gpu: int, chosen: int) -> None:
+            with gpu_context(gpu):
+                with choosing(chosen):
+                    await asyncio.sleep(0)
+                    _expect(chosen, where(), "in its own block, after an await")
+                await asyncio.sleep(0)
+                _expect(gpu, where(), "after its own block")
+                *_, found = gpu_context(gpu)(places)(chosen)
+                _expect(chosen, found, "in its own block, after a yield")
+
+        await asyncio.gather(work(*self.gpus), work(*reversed(self.gpus)))
 
     def _check_for_stray_contexts(self) -> None:
         others = {gpu.index for gpu in threadctx.devices()} - set(self.gpus)

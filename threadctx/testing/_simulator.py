@@ -11,11 +11,16 @@ from threadctx._driver import cuda_api
 from threadctx._errors import ThreadCtxError
 
 MAX_GPUS = 8
+DRIVERS = ("11.4", "12.0", "12.4", "13.0")
 _LIBRARIES = os.path.join(os.path.dirname(os.path.abspath(__file__)), "lib")
 
 
-def simulated_env(gpus: int = 1, env: Mapping[str, str] | None = None) -> dict[str, str]:
+def simulated_env(
+    gpus: int = 1, env: Mapping[str, str] | None = None, *, driver: str | float = DRIVERS[-1]
+) -> dict[str, str]:
     """A copy of `env`, or of os.environ, in which a new process finds `gpus` simulated GPUs.
+
+    `driver` is the CUDA version whose calls it has: 11.4, 12.0, 12.4 or 13.0.
 
     For example:
 
@@ -23,14 +28,19 @@ def simulated_env(gpus: int = 1, env: Mapping[str, str] | None = None) -> dict[s
     """
     if isinstance(gpus, bool) or not isinstance(gpus, int) or not 0 <= gpus <= MAX_GPUS:
         raise ValueError(f"The simulator has 0 to {MAX_GPUS} GPUs, not {gpus!r}.")
+    version = str(driver).strip()
+    if (version := version if "." in version else f"{version}.0") not in DRIVERS:
+        raise ValueError(f"The simulator can be CUDA {', '.join(DRIVERS)}, but not {driver!r}.")
     if not set(_LIBRARIES).isdisjoint(":;"):
         raise ThreadCtxError(
             f"LD_LIBRARY_PATH cannot hold {_LIBRARIES!r}. Install threadctx in a folder whose "
             "path has no colon or semicolon."
         )
     result = dict(os.environ if env is None else env)
-    others = [path for path in result.get("LD_LIBRARY_PATH", "").split(":") if path]
-    result["LD_LIBRARY_PATH"] = ":".join(dict.fromkeys([_LIBRARIES, *others]))
+    paths = result.get("LD_LIBRARY_PATH", "").split(":")
+    others = [path for path in paths if path and _LIBRARIES not in (path, os.path.dirname(path))]
+    older = [f"{_LIBRARIES}/cuda-{version}"] if version != DRIVERS[-1] else []
+    result["LD_LIBRARY_PATH"] = ":".join(dict.fromkeys([*older, _LIBRARIES, *others]))
     result["THREADCTX_SIMULATED_GPUS"] = str(gpus)
     return result
 

@@ -21,7 +21,7 @@ from threadctx._gpus import children, claiming, claims, health, probing
 from threadctx._gpus.children import EnvEdits
 from threadctx._gpus.sticky_errors import sticky_error
 from threadctx._gpus.workers import WorkerGpus
-from threadctx._hosts.celery.tasks import bind_bodies
+from threadctx._hosts.celery.tasks import TryElsewhere, bind_bodies
 from threadctx._patching.patches import patch, wrap
 from threadctx._scope.scope import Binding
 
@@ -29,7 +29,7 @@ _log = logging.getLogger("threadctx.integrations.celery")
 
 _NO_CONTEXT = os.EX_UNAVAILABLE  # a child's exit status
 _GAVE_NO_CONTEXT = DriverError(
-    "A Celery child got no context there. Its task's error has the cause.",
+    "A Celery child got no context there. The worker's log has the cause.",
     999,
     "CUDA_ERROR_UNKNOWN",
     "cuDevicePrimaryCtxRetain",
@@ -60,8 +60,10 @@ def childs_binding() -> Binding:
         raise _config.refusal.with_traceback(None)
     try:
         _binding.handle  # noqa: B018
-    except DriverError:
-        _must_leave = _config.has_alternatives
+    except DriverError as error:
+        if _must_leave := _config.has_alternatives:
+            _log.error("%s Its task goes back to the queue.", error)
+            raise TryElsewhere from error
         raise
     return _binding
 

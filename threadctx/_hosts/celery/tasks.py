@@ -7,11 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 from celery.app import trace
+from celery.exceptions import Ignore
 
 from threadctx._patching.patches import patch, wrap
 from threadctx._scope import entries
 from threadctx._scope.calls import run_task
 from threadctx._scope.scope import Binding
+
+
+class TryElsewhere(Exception):
+    """This child got no context, and one on another GPU may."""
 
 
 class _Delivered(threading.local):
@@ -72,6 +77,10 @@ def _bind_body(task: Any, own_binding: Callable[[], Binding]) -> None:
     def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if _delivered.name == task.name:
             _delivered.name = None
+            if isinstance(_delivered.failure, TryElsewhere):
+                # Unlike Reject this needs no acks_late, and unlike retry() it uses up no retry.
+                task.signature_from_request().apply_async()
+                raise Ignore
             if _delivered.failure is not None:
                 raise _delivered.failure
         elif entries.is_bound():  # called by another task, whose scope it must keep

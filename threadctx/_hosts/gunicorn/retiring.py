@@ -15,12 +15,16 @@ from threadctx._scope.scope import Binding
 
 _Check = Callable[[], bool]
 
+_REFUSAL = b"This worker is being replaced. Try again.\n"
+_HEADERS = {"Retry-After": "1", "Content-Type": "text/plain", "Content-Length": str(len(_REFUSAL))}
+
 
 @patch("gunicorn", "a worker's app, post_request and notify")
 def watch(worker: Any, binding: Binding) -> None:
     """With our hooks, a worker is replaced after a sticky CUDA error.
 
-    Each kind of worker is checked at the earliest point that it offers.
+    Requests that it had accepted, and not started, get 503. Each kind of worker is checked at
+    the earliest point that it offers.
     """
     kinds = {kind.__name__ for kind in type(worker).__mro__}
     retire_if_failed = _checker(worker, binding, is_alone="SyncWorker" in kinds)
@@ -39,8 +43,11 @@ def watch(worker: Any, binding: Binding) -> None:
             if kinds & {"ThreadWorker", "AsyncWorker"}:
                 afterwards.callback(setattr, worker, "wsgi", worker.wsgi)  # for worker_exit
                 worker.wsgi = _checked_wsgi(worker.wsgi, retire_if_failed)
+            elif "ASGIWorker" in kinds:
+                afterwards.callback(setattr, worker, "asgi", worker.asgi)
+                worker.asgi = _checked_asgi(worker.asgi, retire_if_failed)
             elif "UvicornWorker" in kinds:  # which calls no hook for a request
-                _check_after_uvicorns_requests(worker.config, retire_if_failed)
+                _check_uvicorns_requests(worker.config, retire_if_failed)
             return run(*args, **kwargs)
 
     wrap(worker, "notify", heartbeat)
@@ -94,6 +101,9 @@ def _checked_wsgi(app: Any, retire_if_failed: _Check) -> Any:
 
     def checked(environ: Any, start_response: Any) -> Any:
         try:
+            if retire_if_failed():
+                start_response("503 Service Unavailable", list(_HEADERS.items()))
+                return [_REFUSAL]
             return app(environ, start_response)
         finally:
             response = getattr(start_response, "__self__", None)
@@ -103,19 +113,26 @@ def _checked_wsgi(app: Any, retire_if_failed: _Check) -> Any:
     return checked
 
 
-def _check_after_uvicorns_requests(config: Any, retire_if_failed: _Check) -> None:
+def _checked_asgi(app: Any, retire_if_failed: _Check) -> Any:
+    async def checked(scope: Any, receive: Any, send: Any) -> None:
+        if scope["type"] == "http" and retire_if_failed():
+            headers = [(name.lower().encode(), text.encode()) for name, text in _HEADERS.items()]
+            await send({"type": "http.response.start", "status": 503, "headers": headers})
+            await send({"type": "http.response.body", "body": _REFUSAL})
+            return
+        try:
+            await app(scope, receive, send)
+        finally:
+            retire_if_failed()
+
+    return checked
+
+
+def _check_uvicorns_requests(config: Any, retire_if_failed: _Check) -> None:
     load = config.load
 
     def load_checked() -> None:
         load()
-        app = config.loaded_app
-
-        async def checked(scope: Any, receive: Any, send: Any) -> None:
-            try:
-                await app(scope, receive, send)
-            finally:
-                retire_if_failed()
-
-        config.loaded_app = checked
+        config.loaded_app = _checked_asgi(config.loaded_app, retire_if_failed)
 
     config.load = load_checked

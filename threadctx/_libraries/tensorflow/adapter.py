@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys
 import threading
 from _thread import get_ident
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -17,14 +17,8 @@ from threadctx._libraries.tensorflow.numbering import logical_devices
 from threadctx._patching.patches import patch, wrap
 from threadctx._scope import entries
 from threadctx._scope.adapter import Adapter
-from threadctx._scope.choices import with_libraries_on_cpu
-from threadctx._scope.scope import Binding, binding_of
 
 _THIS_PROCESS = "/job:localhost/replica:0/task:0/device:"
-
-
-class _Named(str):
-    """A device that the program has named with `tf.device`."""
 
 
 class _Thread(threading.local):
@@ -41,11 +35,12 @@ class TensorflowAdapter(Adapter):
         self._eager = sys.modules["tensorflow.python.eager.context"]
         self._early = EarlyThreads(self._name_of, self._select)
         self._parse = cache(library.DeviceSpec.from_string)
+        self._own_specs: set[int] = set()  # the ids of those that it has given
         self._started: dict[str, int] | None = None  # fixed once TensorFlow has started
         self._final: dict[object, tuple[str, Any]] = {}  # likewise: a device's name and spec
 
     def prepare(self) -> None:
-        _follow_devices(self._eager._EagerDeviceContext, self)
+        _check_sessions(self)
 
     def _devices(self) -> dict[str, int]:
         if self._started is None and self._eager.context()._initialized:
@@ -54,8 +49,6 @@ class TensorflowAdapter(Adapter):
 
     def _name_of(self, device: Any) -> str:
         """Empty if TensorFlow has no GPU."""
-        if isinstance(device, _Named):
-            return str(device)
         if device == "cpu":
             return f"{_THIS_PROCESS}CPU:0"
         devices = self._devices()
@@ -69,6 +62,7 @@ class TensorflowAdapter(Adapter):
             is_final = context._initialized
             name = self._name_of(device)
             place = name, self._parse(name if name.startswith("/") else "")
+            self._own_specs.add(id(place[1]))
             if is_final:
                 self._final[device] = place
         return place
@@ -85,8 +79,6 @@ class TensorflowAdapter(Adapter):
     def scope(self, device: Any) -> AbstractContextManager[object]:
         context = self._eager.context()
         block = _Block(self, context, device)
-        if isinstance(device, _Named):
-            return block
         if context._initialized and not self._place_of(context, device)[0]:
             return nullcontext()
         if context.executing_eagerly() or not self.library.inside_function():
@@ -106,10 +98,17 @@ class TensorflowAdapter(Adapter):
         return self._number_of(thing.name) if isinstance(thing, config.LogicalDevice) else None
 
     def current_device(self) -> int | str | None:
-        if (blocks := _thread.blocks) and not isinstance(blocks[-1].device, _Named):
-            return blocks[-1].device  # type: ignore[no-any-return]
         spec = self._eager.context().device_spec
+        if (blocks := _thread.blocks) and id(spec) in self._own_specs:
+            return blocks[-1].device  # type: ignore[no-any-return]
         return self._number_of(spec.to_string()) if spec.device_type else None
+
+    def _own_choice(self, given: object) -> Callable[[], AbstractContextManager[object]] | None:
+        """A `tf.device` block insists on finding its very own spec when it ends."""
+        context = self._eager.context()
+        if not _thread.blocks or id(context.device_spec) in self._own_specs:
+            return None
+        return partial(_on_device, context, context.device_name, context.device_spec)
 
     def _check_session(self, session: Any) -> None:
         if (device := entries.bound_device()) >= 0:
@@ -138,7 +137,9 @@ class _Block:
 
     def __exit__(self, *error: object) -> None:
         self._blocks.pop()
-        if self._blocks:  # its name may have changed meanwhile
+        if (
+            self._blocks and id(self._before[1]) in self._adapter._own_specs
+        ):  # its name may be stale
             self._adapter._select(self._context, self._blocks[-1].device)
         else:
             self._adapter._early.named.pop(get_ident(), None)
@@ -151,35 +152,22 @@ def _both(outer: AbstractContextManager[object], inner: _Block) -> Iterator[None
         yield
 
 
-@patch("tensorflow", "choosing a device", essential=True)
-def _follow_devices(block_class: Any, adapter: TensorflowAdapter) -> None:
-    """In a scope, a `tf.device` pauses with its task, and a session refuses a graph that would run
-    on another GPU. A scope that opened before TensorFlow started takes up its final numbering.
+@contextmanager
+def _on_device(context: Any, name: str, spec: Any) -> Iterator[None]:
+    before = context.device_name, context.device_spec
+    context._set_device(name, spec)
+    yield
+    context._set_device(*before)
 
-    A `tf.device` becomes a scope that binds no context, so whatever pauses scopes pauses it too.
-    """
 
-    def enter(plain_enter: Any, block: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not _thread.blocks:
-            return plain_enter(block, *args, **kwargs)
-        plain_enter(block, *args, **kwargs)  # TensorFlow checks the name, and completes it
-        name = _Named(block._ctx.device_spec.to_string())
-        plain_exit(block, None, None, None)
-        binding = binding_of(with_libraries_on_cpu(None, ((adapter, name),)))
-        block._stack.append(binding.__enter__())
-        return None
-
-    def leave(plain_exit: Any, block: Any, /, *error: Any) -> Any:
-        is_scope = block._stack and isinstance(block._stack[-1], Binding)
-        return block._stack.pop().__exit__(*error) if is_scope else plain_exit(block, *error)
+@patch("tensorflow", "running a session's graph", essential=True)
+def _check_sessions(adapter: TensorflowAdapter) -> None:
+    """In a scope, a session refuses a graph that would run on another GPU."""
 
     def extend_graph(extend: Any, session: Any, /, *args: Any, **kwargs: Any) -> Any:
         adapter._check_session(session)
         return extend(session, *args, **kwargs)
 
-    plain_exit = block_class.__exit__
-    wrap(block_class, "__enter__", enter)
-    wrap(block_class, "__exit__", leave)
     session_class = import_module("tensorflow.python.client.session").BaseSession
     wrap(session_class, "_extend_graph", extend_graph)  # every way to run a graph begins with it
 

@@ -18,6 +18,9 @@ class TorchAdapter(Adapter):
         super().__init__(library)
         self._streams: dict[object, _OnStream] = {}
 
+    def prepare(self) -> None:
+        _capture_on_the_current_gpu(self.library.cuda)
+
     def as_target(self, thing: Any) -> int | str | None:
         torch = self.library
         if isinstance(thing, torch.cuda.device):
@@ -103,6 +106,24 @@ class _OnStream:
 
     def __exit__(self, *error: object) -> None:
         self._set(self._default)
+
+
+@patch("torch", "torch.cuda.graph")
+def _capture_on_the_current_gpu(cuda: Any) -> None:
+    """Given no stream, it captures on the current GPU. PyTorch would use the first GPU that any
+    capture was on, and give an empty graph.
+    """
+    streams: dict[int, Any] = {}
+
+    def start(plain: Any, block: Any, /, *args: Any, **kwargs: Any) -> None:
+        plain(block, *args, **kwargs)
+        stream, device = block.capture_stream, cuda.current_device()
+        if stream is block.default_capture_stream and stream.device.index != device:
+            if device not in streams:
+                streams[device] = cuda.Stream(device)
+            block.capture_stream, block.stream_ctx = streams[device], cuda.stream(streams[device])
+
+    wrap(cuda.graph, "__init__", start)
 
 
 @patch("torch", "starting the profiler")
