@@ -61,6 +61,7 @@ def test_a_task_that_makes_a_binding_binds_nothing():
         assert pool.submit(get_device).result() is None
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")  # SystemExit
 def test_mistakes_say_what_to_write():
     logging.getLogger("concurrent.futures").addHandler(logging.StreamHandler(log := io.StringIO()))
     with ThreadPoolExecutor(1, initializer=make_initializer) as pool, pytest.raises(BrokenExecutor):
@@ -68,6 +69,7 @@ def test_mistakes_say_what_to_write():
     assert "initializer=make_initializer()" in log.getvalue()
     with ThreadPool(1, gpu_context, ("cuda7",)) as pool, pytest.raises(DeviceError):
         pool.apply(int)
+    pool.join()
     for kind in (GpuThreadPoolExecutor, GpuProcessPoolExecutor):
         for way in WAYS:
             with pytest.raises(TypeError, match="devices="):

@@ -98,7 +98,7 @@ def test_a_preload_that_initialises_cuda_is_refused(tmp_path, machine):
 
 
 APP = """
-    import json, os, time
+    import json, os
     from gunicorn.dirty import DirtyApp, get_dirty_client
     from support import cuda
     from support.sticky_errors import cause_sticky_error
@@ -106,8 +106,6 @@ APP = """
     def answer(path):
         if path.startswith("/dirty"):
             return get_dirty_client().execute("faulty:Dirty", "answer", path[6:])
-        if path == "/slow":
-            time.sleep(0.5)
         if path == "/cause_sticky_error":
             cause_sticky_error()
         cuda.alloc()
@@ -268,17 +266,19 @@ def test_half_of_the_hooks_is_refused(tmp_path):
 @pytest.mark.simulated_gpus(1)
 @pytest.mark.parametrize("kind", list(KINDS)[1:])
 def test_a_request_that_a_leaving_worker_had_accepted_gets_503(tmp_path, kind):
-    options = ["-c", recording_config(tmp_path), "-k", kind]
-    with faulty(tmp_path, *options, app=KINDS[kind]) as server:
+    options = ["-c", recording_config(tmp_path), "-k", kind, "--keep-alive=60"]
+    with faulty(tmp_path, *options, app=KINDS[kind]) as server, contextlib.ExitStack() as stack:
         (pid,) = settled_workers(tmp_path, 1)
-        os.kill(pid, signal.SIGSTOP)  # so that it finds all the requests waiting at once
         clients = [http.client.HTTPConnection("127.0.0.1", server.port) for _ in range(4)]
-        for client, path in zip(clients, ["/slow", "/cause_sticky_error", "/", "/"]):
-            client.request("GET", path)
+        for client in clients:
+            stack.callback(client.close)
+            client.request("GET", "/")
+            client.getresponse().read()
+        os.kill(pid, signal.SIGSTOP)  # so that it finds all the requests waiting at once
+        wait_until(lambda: "(stopped)" in Path(f"/proc/{pid}/status").read_text())
+        for client in clients:
+            client.request("GET", "/cause_sticky_error")
         os.kill(pid, signal.SIGCONT)
-        answers = [client.getresponse() for client in clients]
-        [client.close() for client in clients]
-    assert [each.status for each in answers[:2]] == [200, 500]
-    assert [(each.status, each.getheader("Retry-After")) for each in answers[2:]] == [
-        (503, "1")
-    ] * 2
+        answers = [stack.enter_context(client.getresponse()) for client in clients]
+        seen = Counter((each.status, each.getheader("Retry-After")) for each in answers)
+    assert seen == {(500, None): 1, (503, "1"): 3}

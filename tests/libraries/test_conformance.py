@@ -43,9 +43,6 @@ class TestCupy(testing.AdapterSuite):
     def device_used(self, cupy):
         return cupy_device(cupy)
 
-    def choosing(self, cupy, gpu):
-        return cupy.cuda.Device(gpu)
-
 
 @pytest.mark.real_gpu
 class TestNumba(testing.AdapterSuite):

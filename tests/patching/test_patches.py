@@ -30,7 +30,7 @@ def test_a_patch_is_applied_once_and_listed():
         list(pool.map(lambda _: threadctx.inherit_in_threads(), range(8)))
     assert threading.Thread.start.__wrapped__ is original
     assert {"Thread.start", "ThreadPoolExecutor.submit, map"} <= set(applied())
-    assert "threading: Thread.start" in python("-m", "threadctx", "doctor").stdout
+    assert "threading: Thread.start" in python("-m", "threadctx", "doctor", "--changes").stdout
 
 
 def test_each_is_declared_once_with_its_effect():

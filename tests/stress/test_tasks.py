@@ -52,10 +52,12 @@ class Tree:
         self.contexts = {None: None, **{gpu: cuda.primary(gpu) for gpu in range(3)}}
         self.libraries, self.wrong, self.checked = libraries, [], Counter()
         if importlib.util.find_spec("greenlet"):  # a GPU host need not have it
+            importlib.import_module("greenlet")
             self.steps += ("in_greenlet",)
         self.library = Library()
         sys.modules["chooser"] = types.SimpleNamespace(state=self.library)
         register("chooser", LibraryAdapter)
+        gpu_context(0)(int)()  # a finaliser must not start an import inside pytest's own
 
     def check(self, where):
         self.checked[where] += 1

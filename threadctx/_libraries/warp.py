@@ -41,7 +41,7 @@ class WarpAdapter(Adapter):
     def current_device(self) -> object:
         device = _scopes.devices[-1] if _scopes.devices else None
         target = self.as_target(device)
-        return device if target is None else target
+        return target if isinstance(target, int) else device
 
     def gpus_holding(self, thing: Any) -> set[int] | None:
         if not issubclass(type(thing), self.library.array):
