@@ -1,6 +1,6 @@
 cimport cython
 
-from threadctx._driver.cuda_api cimport CUcontext, CUstream, api
+from threadctx._driver.cuda_api cimport CUcontext, CUresult, CUstream, api
 
 @cython.final
 @cython.no_gc
@@ -10,6 +10,8 @@ cdef class Stream:
     cdef object life
     cdef readonly object device
     cpdef bint is_alive(self)
+    cdef CUresult query(self) noexcept nogil
+    cdef CUresult wait(self) noexcept nogil
 
 cdef bint is_capturing(CUstream stream) noexcept nogil
 

@@ -74,15 +74,25 @@ cdef class Stream:
         if size:
             check(api.cuMemcpyDtoHAsync(<void *>host, device, size, self.stream), "cuMemcpyAsync")
 
+    cdef CUresult query(self) noexcept nogil:
+        mode = exchange_mode(CU_STREAM_CAPTURE_MODE_RELAXED)
+        cdef CUresult result = api.cuStreamQuery(self.stream)
+        exchange_mode(mode)
+        return result
+
+    cdef CUresult wait(self) noexcept nogil:
+        mode = exchange_mode(CU_STREAM_CAPTURE_MODE_RELAXED)
+        cdef CUresult result = api.cuStreamSynchronize(self.stream)
+        exchange_mode(mode)
+        return result
+
     def synchronize(self):
         """Waits without the GIL, unless the stream is idle already."""
         ensure_ready()
-        mode = exchange_mode(CU_STREAM_CAPTURE_MODE_RELAXED)
-        cdef CUresult result = api.cuStreamQuery(self.stream)
+        cdef CUresult result = self.query()
         if result == CUDA_ERROR_NOT_READY:
             with nogil:
-                result = api.cuStreamSynchronize(self.stream)
-        exchange_mode(mode)
+                result = self.wait()
         check(result, "cuStreamSynchronize")
 
     def follow_default(self):
@@ -97,12 +107,7 @@ cdef class Stream:
 
         For the default stream itself, that means the work of every blocking stream.
         """
-        if is_capturing(self.stream):
-            return
-        mode = exchange_mode(CU_STREAM_CAPTURE_MODE_RELAXED)
-        cdef CUresult state = api.cuStreamQuery(self.stream)
-        exchange_mode(mode)
-        if state != CUDA_ERROR_NOT_READY:
+        if is_capturing(self.stream) or self.query() != CUDA_ERROR_NOT_READY:
             return
         if not order(self.stream, self.stream, NULL, CU_EVENT_DISABLE_TIMING) and self.stream:
             self.synchronize()  # another stream's capture forbids using the default one

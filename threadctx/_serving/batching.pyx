@@ -21,7 +21,7 @@ cdef class Batcher:
 
     cdef bint should_grow(self, key, Py_ssize_t count) except -1:
         """Whether `count` calls with this key should wait for more, though a replica is free."""
-        cdef Py_ssize_t slots = len(self.replicas.slots), gpus = len(self.replicas.shares), wanted
+        cdef Py_ssize_t slots = len(self.replicas.slots), gpus = len(self.replicas.usages), wanted
         if key is None or self.load <= slots or self.queue.size >= self.max_waiting:
             return False
         wanted = min(self.load // min(self.batches_per_gpu * gpus, slots), self.max_batch_size)

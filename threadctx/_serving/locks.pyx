@@ -26,6 +26,8 @@ cdef extern from "Python.h":
     """
     unsigned long long tc_thread_serial
     int PyThread_acquire_lock_timed(PyThread_type_lock, long long timeout, int interruptible) nogil
+    unsigned long PyThread_get_thread_ident()
+    bint PyCFunction_Check(object)
     enum:
         CO_COROUTINE
         CO_ASYNC_GENERATOR
@@ -41,6 +43,7 @@ current_update = ContextVar("threadctx update", default=None)
 called_by_pool = ContextVar("threadctx pool", default=False)
 
 cdef object monitor = object()
+cdef dict thread_functions = vars(_thread)
 cdef list holders = [], waiters = []
 cdef list watches = []  # of ChangeTracker
 cdef dict torn = {}  # by id: variables that a thread was changing when a fork left it behind
@@ -59,7 +62,8 @@ cdef unsigned long long this_thread() noexcept:
 
 
 cdef size_t this_ident() except 0:
-    return _thread.get_ident()  # looked up each time, since gevent and eventlet replace it
+    get_ident = thread_functions["get_ident"]  # gevent and eventlet replace it
+    return PyThread_get_thread_ident() if PyCFunction_Check(get_ident) else get_ident()
 
 
 cdef inline size_t address(tuple objects, Py_ssize_t position) noexcept:

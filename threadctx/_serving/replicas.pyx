@@ -6,6 +6,11 @@ from threadctx._gpus.loads import by_load
 
 
 @cython.final
+cdef class Usage:
+    """One pool's use of one GPU."""
+
+
+@cython.final
 cdef class Slot(Resource):
     """A replica, and the lock of it together with what it reads."""
 
@@ -18,21 +23,27 @@ cdef class Slot(Resource):
 @cython.final
 cdef class Replicas:
     def __init__(self):
-        self.slots, self.shares, self.loads, self.last_used, self.calls = [], {}, {}, {}, {}
+        self.slots, self.usages = [], {}
 
     def add(self, Slot slot):
         self.slots.append(slot)
-        self.shares[slot.device] = self.shares.get(slot.device, 0) + 1
-        self.loads.setdefault(slot.device, 0)
-        self.calls.setdefault(slot.device, 0)
+        slot.usage = self.usages.setdefault(slot.device, Usage())
+        slot.usage.replicas += 1
+
+    cdef list ranked_gpus(self):
+        """The least busy first, and of those the one longest unused."""
+        cdef Usage usage
+        shares, loads, last_used = {}, {}, {}
+        for usage in self.usages.values():
+            shares[usage], loads[usage] = usage.replicas, usage.load
+            last_used[usage] = usage.last_used
+        return by_load(shares, loads, last_used)
 
     cdef Slot first_free(self):
-        """On the least busy GPU, or of those the one longest unused."""
         cdef Slot slot
-        is_one = len(self.shares) == 1
-        for device in self.shares if is_one else by_load(self.shares, self.loads, self.last_used):
+        for usage in self.ranked_gpus() if len(self.usages) > 1 else (None,):
             for slot in self.slots:
-                if not slot.users and (is_one or slot.device == device):
+                if not slot.users and (usage is None or slot.usage is usage):
                     return slot
         return None
 
@@ -44,19 +55,17 @@ cdef class Replicas:
                 best = slot
         return best
 
-    cdef int enter(self, Slot slot) except -1:
+    cdef void enter(self, Slot slot) noexcept:
         self.uses += 1
         self.busy += not slot.users
         slot.users += 1
-        self.loads[slot.device] += 1
-        self.last_used[slot.device] = self.uses
-        return 0
+        slot.usage.load += 1
+        slot.usage.last_used = self.uses
 
-    cdef int leave(self, Slot slot) except -1:
+    cdef void leave(self, Slot slot) noexcept:
         slot.users -= 1
         self.busy -= not slot.users
-        self.loads[slot.device] -= 1
-        return 0
+        slot.usage.load -= 1
 
 
 cdef inline Py_ssize_t wait_on(Slot slot) noexcept:

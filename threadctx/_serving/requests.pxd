@@ -9,7 +9,7 @@ cdef class Request(Job):
     cdef Signal signal  # its caller waits on this, unless it has a future or an event loop
     cdef object future, schedule, notify
     cdef object key  # None if it cannot be joined
-    cdef object group  # what the queue has it under, while it is there
+    cdef object group, members  # what the queue has it under and in, while it is there
     cdef Py_ssize_t rows
     cdef double arrived
     cdef bint has_caller, is_returning  # a thread is waiting in `pool(...)`, and has been woken

@@ -90,8 +90,10 @@ cdef class Queue:
 
     cdef int add(self, Request request) except -1:
         group = request if request.key is None else request.key
-        self.groups.setdefault(group, OrderedDict())[request] = None
-        request.group, request.arrived = group, monotonic()
+        if (members := self.groups.get(group)) is None:
+            members = self.groups[group] = OrderedDict()
+        members[request] = None
+        request.group, request.members, request.arrived = group, members, monotonic()
         self.size += 1
         return 0
 
@@ -99,10 +101,9 @@ cdef class Queue:
         """Returns whether it was there."""
         if request.group is None:
             return False
-        members = self.groups[request.group]
-        del members[request]
-        if not members:
+        del request.members[request]
+        if not request.members:
             del self.groups[request.group]
-        request.group = None
+        request.group = request.members = None
         self.size -= 1
         return True

@@ -7,7 +7,7 @@ cimport cython
 
 from threadctx._serving.batching cimport Batcher
 from threadctx._serving.locks cimport AccessSet, LockRequest, acquire, holds, release, this_ident
-from threadctx._serving.replicas cimport Replicas, Slot
+from threadctx._serving.replicas cimport Replicas, Slot, Usage
 from threadctx._serving.requests cimport Queue, Request, deliver
 from threadctx._serving.waking cimport Signal, become_worker
 
@@ -217,17 +217,19 @@ cdef class Scheduler:
     cdef int assign(self, Slot slot, key, call) except -1:
         self.without_replica += not call.uses_replica
         slot.key = key
-        return self.replicas.enter(slot)
+        self.replicas.enter(slot)
+        return 0
 
     cdef int unassign(self, Slot slot, call) except -1:
         self.without_replica -= not call.uses_replica
         slot.key, slot.assignee = None, 0
-        return self.replicas.leave(slot)
+        self.replicas.leave(slot)
+        return 0
 
     cdef int count(self, Slot slot, call, Py_ssize_t served, Py_ssize_t batches) except -1:
         if served and call.uses_replica:
             self.calls, self.batches = self.calls + served, self.batches + batches
-            self.replicas.calls[slot.device] += served
+            slot.usage.calls += served
         return 0
 
     cpdef use(self, Slot slot, function, calls):
@@ -436,11 +438,12 @@ cdef class Scheduler:
         return 0
 
     def stats(self):
+        usages = self.replicas.usages.copy()
         return {
             "calls": self.calls,
             "batches": self.batches,
             "waiting": self.queue.size,
-            "devices": {gpu: n for gpu, n in self.replicas.calls.copy().items() if gpu is not None},
+            "devices": {gpu: (<Usage>usages[gpu]).calls for gpu in usages if gpu is not None},
             "not_batched_because": dict(self.reasons),
         }
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import traceback
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from functools import partial
 from itertools import chain
@@ -74,7 +74,7 @@ class Replica:
         self.placed, self.epoch = placed, placed.epoch
         self.cache: GraphCache[Recording] = GraphCache(0)
         self.recorder: GraphRecorder | None = None
-        self.counts: Counter[str | None] = Counter()  # of calls, by why they were not replayed
+        self.counts = defaultdict[Optional[str], int](int)  # of calls, by why not replayed
 
     def larger_recording(self, layout: Hashable, size: int, most: int) -> Recording | None:
         """More padding costs less than an eager call."""
@@ -112,7 +112,7 @@ class TorchBackend(Backend):
         self._dirty, self._updates = ChangeTracker([weights]), 0
         self._weight_sync, self._placed = WeightSync(module, home), list[DeviceModule]()
         self._replicas: list[Replica] = []
-        self._counts: list[Counter[str | None]] = []
+        self._counts: list[dict[str | None, int]] = []
 
     @property
     def version(self) -> int:  # type: ignore[override]
@@ -199,10 +199,10 @@ class TorchBackend(Backend):
         key, reason = (call.layout, size), self._skip_reason or call.skip_reason
         if placed is not replica.placed:
             reason = reason or NOT_TRACED_YET
+        if not reason and placed.is_pure and (found := replica.cache.find(key)):
+            return found.run(calls), None
         safety = Safety.UNSAFE if reason else Safety.SAFE if placed.is_pure else Safety.UNKNOWN
         action = replica.cache.action_for(key, safety, purpose)
-        if action is Action.REPLAY:
-            return replica.cache.recordings[key].run(calls), None
         may_pad = action is Action.RUN and safety is Safety.SAFE and len(calls) > 1
         if may_pad and (larger := replica.larger_recording(*key, self._max_batch_size)):
             return larger.run(calls), None

@@ -94,7 +94,7 @@ class GraphCache(Generic[_Recording]):
             self._misses.popitem(last=False)
 
 
-def replay_stats(counts: Iterable[Counter[str | None]]) -> dict[str, Any]:
-    """Each Counter has calls by the reason that they were not replayed, or under None."""
-    total = sum((each.copy() for each in counts), Counter[Any]())
+def replay_stats(counts: Iterable[dict[str | None, int]]) -> dict[str, Any]:
+    """Each dict has calls by the reason that they were not replayed, or under None."""
+    total = sum((Counter(each.copy()) for each in counts), Counter[Any]())
     return {"replayed": total.pop(None, 0), "not_replayed_because": dict(total)}

@@ -6,7 +6,7 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport uintptr_t
 from libc.string cimport memcpy
 
-from threadctx._driver.cuda_api cimport CUresult, check, ensure_ready
+from threadctx._driver.cuda_api cimport CUDA_ERROR_NOT_READY, CUresult, check, ensure_ready
 from threadctx._driver.graphs cimport Graph
 from threadctx._driver.streams cimport Stream
 from threadctx._serving.waking cimport after_gil, before_gil, dropped_gil
@@ -116,6 +116,19 @@ cdef class Launcher:
             results.append(arrays)
             row += rows
         return count
+
+
+def wait_for(Stream stream not None):
+    """Waits for a stream, and then takes the GIL in turn with the other serving threads."""
+    ensure_ready()
+    cdef CUresult result = stream.query()
+    if result == CUDA_ERROR_NOT_READY:
+        with nogil:
+            dropped_gil()
+            result = stream.wait()
+            is_reserved = before_gil()
+        after_gil(is_reserved)
+    check(result, "cuStreamSynchronize")
 
 
 cdef void move_all(Move *moves, Py_ssize_t count) noexcept nogil:

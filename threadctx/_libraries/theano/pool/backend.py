@@ -52,7 +52,7 @@ class TheanoBackend(Jobs, Backend):
         self._maker, self._functions, self.reading = maker, functions, reading
         self._max_rows, self.pads = max_rows, pads
         self.real_calls = Counter[Optional[str]]()  # those that use the real variables
-        self._counts = [self.real_calls]
+        self._counts: list[dict[str | None, int]] = [self.real_calls]
         self._common: set[Hashable] = set()  # the keys whose batches are recorded
 
     def make(self, gpu: Binding | None) -> Replica:

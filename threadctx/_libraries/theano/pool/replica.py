@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import copy
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Optional
 
 from threadctx._errors import ThreadCtxError
 from threadctx._libraries.theano.functions import call_without_access
@@ -89,7 +89,7 @@ class Replica:
         ]
         self.skip_reasons = skip_reasons
         self.reason: str | None = None  # why a call was not replayed, until its caller clears this
-        self.counts: Counter[str | None] = Counter()  # of calls, by that reason
+        self.counts = defaultdict[Optional[str], int](int)  # of calls, by that reason
         self._replayers = [
             None if skip_reason else self._replayer(function)
             for function, skip_reason in zip(self._functions, skip_reasons)

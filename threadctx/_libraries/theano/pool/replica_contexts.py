@@ -14,6 +14,7 @@ from threadctx._libraries.theano.locking import call_with
 from threadctx._libraries.theano.pool.mirror import Mirror
 from threadctx._scope.calls import call_bound
 from threadctx._scope.scope import gpu_context
+from threadctx._serving.replay.launcher import wait_for
 
 
 class ReplicaContexts:
@@ -63,11 +64,11 @@ class ReplicaContexts:
 
     def wait_for_originals(self) -> None:
         for stream in self._readable_streams:
-            stream.synchronize()
+            wait_for(stream)
 
     def finish(self) -> None:
         for stream in self._own_streams:
-            stream.synchronize()
+            wait_for(stream)
 
     def is_foreign(self, value: Any) -> bool:
         return isinstance(value, self._gpuarray.GpuArray) and value.context in self._own
