@@ -1,6 +1,8 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, final
 
+from typing_extensions import disjoint_base
+
 from threadctx._libraries.theano.pool.replica import PrivateState, Replica
 
 @final
@@ -17,6 +19,7 @@ class Job:
 
 def whole_job(run: Callable[[Replica], Any], *, uses_replica: bool = True) -> Job: ...
 
+@disjoint_base
 class Jobs:
     def __init__(self, functions: list[Any], joins: bool) -> None: ...
     def job(self, number: int, args: Sequence[Any]) -> Job: ...

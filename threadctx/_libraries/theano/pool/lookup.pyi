@@ -1,10 +1,13 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from typing_extensions import disjoint_base
+
 from threadctx._libraries.theano.graphs import Cell
 from threadctx._libraries.theano.pool.recorder import Recording
 from threadctx._serving.replay.cache import GraphCache
 
+@disjoint_base
 class Lookup:
     cache: GraphCache[Recording]
     fed: list[bool]
