@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from threadctx._driver.devices import Device
+from threadctx._gpus.ledger import RANGE
 from threadctx._gpus.waiting import ticket_now
 from threadctx._locks import ForkSafeLock
 
@@ -24,7 +25,7 @@ class Borrower:
         self.gpus: Collection[Device] = ()  # those that it is waiting for
         self.wake: Callable[[], object] = int
         with _lock:
-            self.ticket: int = max(ticket_now(), _line[-1].ticket + 1 if _line else 0)
+            self.ticket: int = max(ticket_now(), _line[-1].ticket + 1 if _line else 0) % RANGE
             _line.append(self)
 
     def close(self) -> None:

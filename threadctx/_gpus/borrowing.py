@@ -59,9 +59,9 @@ def borrow_gpu(
             return train(Net().to("cuda"))
 
     It counts with the claims of other processes, and the options are those of `claim_gpu`.
-    Borrowers with the same options are served in the order that they came. A borrow
-    inside another keeps that GPU, also in child tasks. It hides no GPU, and CUDA starts when it is
-    entered. The last borrower to leave a GPU frees what the libraries have cached on it.
+    Borrowers with the same options are served in the order that they came. A borrow inside another
+    keeps that GPU, also in child tasks. It hides no GPU, and CUDA starts when it is entered. The
+    last borrower to leave a GPU frees what the libraries have cached on it.
 
     In a coroutine, a plain `with` that would have to wait raises ScopeError.
     """

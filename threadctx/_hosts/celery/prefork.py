@@ -21,7 +21,7 @@ from threadctx._gpus import children, claiming, claims, health, probing
 from threadctx._gpus.children import EnvEdits
 from threadctx._gpus.sticky_errors import sticky_error
 from threadctx._gpus.workers import WorkerGpus
-from threadctx._hosts.celery.tasks import TryElsewhere, bind_bodies
+from threadctx._hosts.celery.tasks import bind_bodies, send_delivered_back
 from threadctx._patching.patches import patch, wrap
 from threadctx._scope.scope import Binding
 
@@ -62,8 +62,8 @@ def childs_binding() -> Binding:
         _binding.handle  # noqa: B018
     except DriverError as error:
         if _must_leave := _config.has_alternatives:
-            _log.error("%s Its task goes back to the queue.", error)
-            raise TryElsewhere from error
+            _log.error("%s This child is leaving.", error)
+            send_delivered_back()
         raise
     return _binding
 

@@ -15,18 +15,19 @@ from threadctx._scope.calls import run_task
 from threadctx._scope.scope import Binding
 
 
-class TryElsewhere(Exception):
-    """This child got no context, and one on another GPU may."""
-
-
 class _Delivered(threading.local):
     """The task that the pool gave this thread, until its body starts."""
 
     name: str | None = None
     failure: Exception | None = None  # why the thread got no context
+    goes_back = False  # to the queue, in place of that failure
 
 
 _delivered = _Delivered()
+
+
+def send_delivered_back() -> None:
+    _delivered.goes_back = True
 
 
 def run_delivered(
@@ -47,7 +48,7 @@ def run_delivered(
         has_started = True
         return trace_task(*args, **kwargs)
 
-    _delivered.name = name
+    _delivered.name, _delivered.goes_back = name, False
     try:
         try:
             return run_task(own_binding(), start, ())
@@ -77,7 +78,7 @@ def _bind_body(task: Any, own_binding: Callable[[], Binding]) -> None:
     def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if _delivered.name == task.name:
             _delivered.name = None
-            if isinstance(_delivered.failure, TryElsewhere):
+            if _delivered.goes_back:
                 # Unlike Reject this needs no acks_late, and unlike retry() it uses up no retry.
                 task.signature_from_request().apply_async()
                 raise Ignore
