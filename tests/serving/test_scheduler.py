@@ -166,6 +166,35 @@ def test_close_works_from_a_signal_handler(way):
         pool.close()
 
 
+@pytest.mark.fresh_process
+@pytest.mark.timeout(120, method="thread")
+def test_close_works_from_a_handler_that_runs_under_the_schedulers_lock():
+    """The collector can run one there. Comparing two keys stands in for it."""
+
+    class Key:
+        def __hash__(self):
+            return 0
+
+        def __eq__(self, other):
+            pool.close()
+            return True
+
+    pool = ReplicaPool(lambda: list, max_batch_size=4)
+    pool._prepare = lambda args, _: replica_pool._Arguments(args, {}, Key())
+    started, release = threading.Event(), threading.Event()
+
+    def hold(*_):
+        return [started.set(), release.wait()]
+
+    with ThreadPoolExecutor(1) as other:
+        other.submit(pool._scheduler.call_on, None, pool._prepare((0,), {}), hold)
+        started.wait()
+        futures = [pool.submit(1), pool.submit(2)]
+        release.set()
+    assert [future.result(60) for future in futures] == [1, 2]
+    pool.close()
+
+
 def test_queueing_and_cancelling_do_not_search_the_queue():
     comparisons = []
 

@@ -116,7 +116,7 @@ cdef class Scheduler:
         finally:
             with self.lock:
                 self.unassign(slot, call)
-                self.count(slot, call, 1, 1)
+                self.count(slot, call, 1)
                 self.batcher.load -= 1
                 self.threads.remove(me)
             if self.queue.size or self.is_closed:
@@ -146,7 +146,7 @@ cdef class Scheduler:
         finally:
             with self.lock:
                 self.replicas.leave(slot)
-                self.count(slot, call, function is None, 1)
+                self.count(slot, call, function is None)
             self.go_on(me)
 
     cdef object wait_for(self, Request request):
@@ -226,9 +226,9 @@ cdef class Scheduler:
         self.replicas.leave(slot)
         return 0
 
-    cdef int count(self, Slot slot, call, Py_ssize_t served, Py_ssize_t batches) except -1:
+    cdef int count(self, Slot slot, call, Py_ssize_t served) except -1:
         if served and call.uses_replica:
-            self.calls, self.batches = self.calls + served, self.batches + batches
+            self.calls, self.batches = self.calls + served, self.batches + 1
             slot.usage.calls += served
         return 0
 
@@ -375,7 +375,7 @@ cdef class Scheduler:
             self.batcher.note_duration(time.monotonic() - began)
             call = (<Request>batch[0]).call
             self.unassign(slot, call)
-            self.count(slot, call, len(started), 1 if reason is None else len(started))
+            self.count(slot, call, len(started))
             self.settle(batch)
             failed = self.dispatch()
         self.hand_over(started, batch)
@@ -408,6 +408,9 @@ cdef class Scheduler:
 
     def close(self, bint wait):
         """It does not wait if the pool needs this thread, as in a replica or a signal handler."""
+        if self.lock._is_owned():  # the collector has run a handler in the middle of a change
+            self.is_closed = True
+            return False
         with self.lock:
             self.is_closed = True
             wait = wait and this_ident() not in self.threads and not holds(self.reading)
