@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import gc
 import multiprocessing.pool
+import os
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import cuda
+from support import cuda, program
 from support.followed import loops, run_on, watch
 
 from threadctx import DriverError, GpuThreadPoolExecutor, capture, gpu_context, inherit
@@ -139,4 +140,34 @@ def test_no_finaliser_can_swallow_the_error(loop):
     gc.set_threshold(1, 1, 1 << 30)
     run_on(loop, request())
     gc.callbacks.remove(litter)
-    assert set(finalised) == {"callback", "del"}
+    is_free_threaded = not getattr(sys, "_is_gil_enabled", lambda: True)()  # it collects seldom
+    assert is_free_threaded or set(finalised) == {"callback", "del"}
+
+
+def test_a_finalisers_scope_spares_a_variable_that_is_being_set():
+    source = """
+        import asyncio, contextvars, gc
+        from threadctx import gpu_context
+
+        class Garbage:
+            def __del__(self):
+                with gpu_context(1):
+                    pass
+
+        async def main():
+            variables = [contextvars.ContextVar(str(n)) for n in range(5)]
+            for count in range(2000):
+                garbage = Garbage()
+                garbage.cycle = garbage
+                del garbage
+                gc.set_threshold(1 + count % 9, 1000, 1000)
+                tokens = [each.set(count) for each in variables]
+                assert [each.get() for each in variables] == [count] * 5
+                [each.reset(token) for each, token in zip(variables, tokens)]
+
+        gpu_context(1)(int)()
+        asyncio.run(main())
+        print("intact")
+    """
+    env = {**os.environ, "PYTHONMALLOC": "debug"}  # which overwrites what is freed
+    assert program(source, env=env).stdout == "intact\n"

@@ -75,7 +75,8 @@ def through(way, pool, item, faults):
 @pytest.mark.timeout(300)
 def test_nothing_hangs_or_leaks(backend, scale, monkeypatch):
     served, faults, before = backend(), Faults(0), set(threading.enumerate())
-    monkeypatch.setattr(logging.getLogger("threadctx"), "disabled", True)  # records keep errors
+    for name in ("threadctx", "concurrent.futures"):  # their records keep errors
+        monkeypatch.setattr(logging.getLogger(name), "disabled", True)
     kind = type(served.make()._backend)
     for step in STEPS[1:5]:
         monkeypatch.setattr(kind, step, faults.around(step, getattr(kind, step)))

@@ -235,7 +235,9 @@ def test_a_handled_error_keeps_nothing_of_the_models(way):
         with ReplicaPool(lambda: model) as pool:
             with contextlib.suppress(MemoryError):
                 way(pool, 1) if way in WAYS_TO_WAIT.values() else asyncio.run(handle())
-            wait_until(lambda: made[0]() is None, 10)
+            # With no GIL, what a sleeping thread made is freed only by a collection.
+            collect = int if getattr(sys, "_is_gil_enabled", lambda: True)() else gc.collect
+            wait_until(lambda: (collect(), made[0]() is None)[1], 10)
     finally:
         gc.enable()
 

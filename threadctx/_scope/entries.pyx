@@ -5,7 +5,8 @@ from cpython.ref cimport PyObject
 from libc.stdint cimport uintptr_t
 
 from threadctx._scope.tokens cimport (
-    get_token, is_carrying, new_token, set_token, tc_task_context,
+    get_token, is_carrying, new_token, set_token, tc_restore_variables, tc_task_context,
+    tc_variables,
 )
 from threadctx._driver.cuda_api cimport api, get_current, peek, push, set_current
 from threadctx._driver.repair cimport pop_to, rebuild_stack
@@ -156,8 +157,9 @@ cdef int carry(Entry entry) except -1:
     cdef ScopeToken below = get_token()
     if entry.last_token is None or entry.last_token.below is not below:
         entry.last_token = new_token(binding, entry.ref, below)
-    entry.token = entry.last_token
+    entry.token, entry.variables_before = entry.last_token, tc_variables()
     set_token(entry.token)
+    entry.variables_after = tc_variables()
     entry.task = current_task()  # setting a variable may have given the thread its first Context
     return 0
 
@@ -192,8 +194,12 @@ cdef int close_top(ThreadState state) except -1:
     entry.is_open = False
     if entry.token is not None and not state.is_switching:
         if entry.task == current_task():
+            is_unchanged = entry.variables_after is tc_variables()
             set_token(entry.token.below)
+            if is_unchanged:
+                tc_restore_variables(entry.variables_before)
         entry.token = None
+    entry.variables_before = entry.variables_after = None
     if entry.ref.context == NULL and not entry.entered or entry.generation != api.generation:
         entry.below = None
         return 0

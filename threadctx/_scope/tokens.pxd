@@ -6,6 +6,8 @@ cdef extern from "interpreter.h":
     void *tc_task_context()
     bint tc_is_entered(void *context)
     bint tc_in_generator()
+    object tc_variables()
+    void tc_restore_variables(object variables)
 
 @cython.final
 cdef class ScopeToken:
