@@ -11,6 +11,7 @@ from threadctx._scope.tokens cimport (
 from threadctx._scope.entries cimport (
     COPIED, IDLE, Entry, Followed, ThreadState, notice_imports, task_is_followed, thread_state,
 )
+from threadctx._scope.imports cimport version
 from threadctx._follow.generators cimport bind_new_async_generators, unbind_new_async_generators
 from threadctx._follow.pausing cimport PausedScopes, has_opened, scope_ref, unopened
 
@@ -57,7 +58,8 @@ cdef class TaskStep:
 
 cdef TaskStep begin(ThreadState state):
     cdef TaskStep step = TaskStep.__new__(TaskStep)
-    notice_imports(state)  # a greenlet may switch away in the middle of the step
+    if state.imports_seen != version():  # a greenlet may switch away in the middle of the step
+        notice_imports(state)
     step.context, step.outer, step.mark = <object>tc_task_context(), state.step, state.opened
     step.followed_outside = state.followed
     state.step, state.followed = step, Followed(True, tc_task_context(), state.opened)

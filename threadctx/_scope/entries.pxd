@@ -37,7 +37,7 @@ cdef class Entry:
     cdef void *task
     cdef ScopeToken token  # what it has put in the ContextVar of `task`, or None
     cdef ScopeToken last_token  # reused on resuming, so that copies of it still match
-    cdef object variables_before, variables_after  # setting `token`; see interpreter.h
+    cdef tuple variables  # the Context's before and after `token` was set; see interpreter.h
     cdef tuple hooks
     cdef Py_ssize_t entered  # how many of `hooks` have been entered
     cdef object saved

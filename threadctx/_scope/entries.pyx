@@ -103,8 +103,6 @@ cdef bint is_ours(Entry entry) except -1:
 
 
 cdef int notice_imports(ThreadState state) except -1:
-    if state.imports_seen == version():
-        return 0
     state.imports_seen = version()
     if state.greenlets or not hasattr(sys.modules.get("greenlet"), "settrace"):
         return 0
@@ -137,7 +135,8 @@ cdef int reopen_entry(Entry entry) except -1:
     cdef tuple libraries = ref.library_hooks() if ref.context != NULL or ref.on_cpu else ()
     if entry.choices is not None:
         libraries, entry.choices = libraries + entry.choices, None
-    notice_imports(state)
+    if state.imports_seen != version():
+        notice_imports(state)
     if ref.context != NULL:
         get_current(&entry.previous)
         push(ref.context)
@@ -157,9 +156,9 @@ cdef int carry(Entry entry) except -1:
     cdef ScopeToken below = get_token()
     if entry.last_token is None or entry.last_token.below is not below:
         entry.last_token = new_token(binding, entry.ref, below)
-    entry.token, entry.variables_before = entry.last_token, tc_variables()
+    entry.token, before = entry.last_token, tc_variables()
     set_token(entry.token)
-    entry.variables_after = tc_variables()
+    entry.variables = None if before is None else (before, tc_variables())
     entry.task = current_task()  # setting a variable may have given the thread its first Context
     return 0
 
@@ -192,14 +191,8 @@ cdef int close_top(ThreadState state) except -1:
     cdef int faults = 0
     set_top(state, entry.below)
     entry.is_open = False
-    if entry.token is not None and not state.is_switching:
-        if entry.task == current_task():
-            is_unchanged = entry.variables_after is tc_variables()
-            set_token(entry.token.below)
-            if is_unchanged:
-                tc_restore_variables(entry.variables_before)
-        entry.token = None
-    entry.variables_before = entry.variables_after = None
+    if entry.token is not None:
+        put_token_back(state, entry)
     if entry.ref.context == NULL and not entry.entered or entry.generation != api.generation:
         entry.below = None
         return 0
@@ -221,6 +214,19 @@ cdef int close_top(ThreadState state) except -1:
     if error is not None:
         raise error
     return faults
+
+
+cdef int put_token_back(ThreadState state, Entry entry) except -1:
+    variables, entry.variables = entry.variables, None
+    if state.is_switching:
+        return 0
+    if entry.task == current_task():
+        is_unchanged = variables is not None and variables[1] is tc_variables()
+        set_token(entry.token.below)
+        if is_unchanged:
+            tc_restore_variables(variables[0])
+    entry.token = None
+    return 0
 
 
 cdef inline int pop_slot(Entry entry) except -1:

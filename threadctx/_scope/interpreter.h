@@ -29,7 +29,6 @@ static inline PyObject *tc_variables(void) {
 }
 
 static inline void tc_restore_variables(PyObject *variables) {
-    if (variables == Py_None) return;
     Py_INCREF(variables);
     Py_SETREF(((ContextLayout *)tc_task_context())->variables, variables);
 }

@@ -14,7 +14,7 @@ from threadctx._scope.entries cimport (
     task_is_followed, thread_state, top_entry,
 )
 from threadctx._scope.contexts cimport ContextRef, ref_of
-from threadctx._scope.imports cimport imported_libraries
+from threadctx._scope.imports cimport imported_libraries, version
 
 from threadctx._driver import cuda_api
 from threadctx import _errors as errors
@@ -30,6 +30,9 @@ cdef extern from *:
     PyObject *PyEval_GetGlobals()
 
 cdef frozenset POOL_MODULES = hooks.POOL_MODULES
+# The last globals that were not a pool's. Only an import could put a pool's at that address.
+cdef PyObject *plain_globals = NULL
+cdef unsigned long long plain_at = 0
 cdef dict parsed = {}  # exact str or int -> ContextRef
 cdef enum:
     MAX_PARSED = 1024
@@ -126,9 +129,15 @@ cdef class Binding:
         return f"<Binding cuda{ref.index}, context {<uintptr_t>ref.context:#x}>"
 
 
-cdef bint is_called_by_pool() except -1:
+cdef inline bint is_called_by_pool() except -1:
+    global plain_globals, plain_at
     cdef PyObject *names = PyEval_GetGlobals()
-    return names != NULL and (<dict>names).get("__name__") in POOL_MODULES
+    if names == NULL or (names == plain_globals and plain_at == version()):
+        return False
+    if (<dict>names).get("__name__") in POOL_MODULES:
+        return True
+    plain_globals, plain_at = names, version()
+    return False
 
 
 cdef Entry open_block(Binding binding):
