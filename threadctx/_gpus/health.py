@@ -21,6 +21,7 @@ class Failure(NamedTuple):
     error: DriverError
     delay: float
     retry_at: float
+    by_work: bool  # it gives a context, so only work can show that it has recovered
 
 
 failures: dict[int, Failure] = {}  # by the GPU's number
@@ -41,7 +42,9 @@ def next_delay(delay: float) -> float:
     return min(2 * delay or FIRST_DELAY, MAX_DELAY)
 
 
-def set_aside(gpu: int, error: DriverError, *, for_good: bool = False) -> None:
+def set_aside(
+    gpu: int, error: DriverError, *, for_good: bool = False, by_work: bool = False
+) -> None:
     # A copy, since the original's traceback keeps its caller's frames alive.
     error = DriverError(str(error), error.code, error.name, error.call)
     with _lock:
@@ -51,15 +54,17 @@ def set_aside(gpu: int, error: DriverError, *, for_good: bool = False) -> None:
             return  # several callers met the same failure
         is_repeat = last is not None and (not is_new or now < last.retry_at + MAX_DELAY)
         delay = math.inf if for_good else next_delay(last.delay if last and is_repeat else 0)
-        failures[gpu] = Failure(error, delay, now + delay)
+        failures[gpu] = Failure(error, delay, now + delay, by_work)
     if is_new:
         _log.warning("cuda%d is set aside: %s", gpu, error)
 
 
-def restore(gpu: int) -> None:
+def restore(gpu: int, *, by_work: bool = False) -> None:
     with _lock:
-        if gpu not in failures or failures[gpu].delay == math.inf:
+        if (failure := failures.get(gpu)) is None or failure.delay == math.inf:
             return
+        if failure.by_work and not by_work and monotonic() < failure.retry_at + MAX_DELAY:
+            return  # later than that, the work that failed has stopped coming
         _last_failures[gpu] = failures.pop(gpu)
     log_return(gpu)
 
