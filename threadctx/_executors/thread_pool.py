@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -13,6 +14,7 @@ from threadctx._errors import DriverError
 from threadctx._executors.private_streams import QueuePatch, order_submission, run_on_stream
 from threadctx._gpus.assignment import RoundRobin
 from threadctx._gpus.initializer import check_for_our_pools
+from threadctx._gpus.outcomes import Outcomes
 from threadctx._scope import entries
 from threadctx._scope.calls import call_bound, run_task
 from threadctx._scope.scope import Binding, current_binding
@@ -72,6 +74,7 @@ class GpuThreadPoolExecutor(ThreadPoolExecutor):
         super().__init__(max_workers, thread_name_prefix, self._workers.start)
         if max_workers is None:
             self._max_workers = max(self._max_workers, len(self._bindings))
+        self._compares_gpus = len({gpu._ref for gpu in self._bindings[: self._max_workers]}) > 1
 
     def submit(
         self,
@@ -88,10 +91,15 @@ class GpuThreadPoolExecutor(ThreadPoolExecutor):
         else:
             where = current_binding()
         scope = get_token()
+        task: tuple[Any, ...] = fn, args, kwargs or None, scope
         if self._private_streams:
             order_submission()
-            return super().submit(run_task, where, run_on_stream, (fn, args, kwargs), None, scope)
-        return super().submit(run_task, where, fn, args, kwargs or None, scope)
+            task = run_on_stream, (fn, args, kwargs), None, scope
+        if not self._compares_gpus:
+            return super().submit(run_task, where, *task)
+        futures: list[Future[Any]] = []
+        futures.append(future := super().submit(self._workers.run, task, _kind_of(fn), futures))
+        return future
 
     def map(
         self,
@@ -109,6 +117,11 @@ class GpuThreadPoolExecutor(ThreadPoolExecutor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         super().shutdown(wait, cancel_futures=cancel_futures)
         self._queue_patch = None
+
+
+def _kind_of(function: object) -> int:
+    function = function.func if type(function) is partial else function
+    return id(getattr(function, "__code__", type(function)))
 
 
 class _Mapped:
@@ -135,7 +148,7 @@ class _Workers:
         private_streams: bool,
     ) -> None:
         self._gpus, self._initializer, self._creator = RoundRobin(gpus), initializer, creator
-        self._private_streams = private_streams
+        self._private_streams, self._outcomes = private_streams, Outcomes()
         self._own = threading.local()  # made now, in case gevent has patched it since the import
 
     def start(self) -> None:
@@ -159,6 +172,26 @@ class _Workers:
         if (gpu := self._gpus.working(own.assigned, own.current)) is not own.current:
             self._initialize(gpu)  # what the initializer made belongs to the last GPU
         return gpu
+
+    def run(self, task: tuple[Any, ...], kind: int, futures: list[Future[Any]]) -> Any:
+        """Notes how the task fares. `futures` has its future, once submit() has returned."""
+        own, started = self._own, time.monotonic()
+        gpu = self._gpus.working(own.assigned, own.current)
+        try:
+            if gpu is not own.current:
+                self._initialize(gpu)
+            result = run_task(gpu, *task)
+        except Exception as error:
+            if gpu.device is not None:
+                rest = self._outcomes.failed(gpu.device, error, kind)
+                if futures:  # as the last callback, the rest holds up this worker and no caller
+                    futures.pop().add_done_callback(lambda _: time.sleep(rest))
+                else:
+                    time.sleep(rest)
+            raise
+        if gpu.device is not None:
+            self._outcomes.succeeded(gpu.device, time.monotonic() - started, kind)
+        return result
 
     def _initialize(self, gpu: Binding | None) -> None:
         if self._initializer is not None:

@@ -5,13 +5,17 @@ Under both, a GPU that is listed twice gets twice as much.
 
 from __future__ import annotations
 
+import heapq
 import weakref
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import count
+from time import monotonic
 
 from threadctx._errors import DriverError
 from threadctx._gpus import health
 from threadctx._gpus.loads import by_load
+from threadctx._gpus.outcomes import Outcomes, jitter
 from threadctx._scope.scope import Binding
 
 
@@ -75,11 +79,15 @@ class LeastBusy:
 
     def __init__(self, gpus: Sequence[Binding]) -> None:
         self._gpus, self._uses = gpus, count(1)
-        self._shares, self._last_use = dict.fromkeys(range(len(gpus)), 1), dict[int, int]()
+        self._shares, self._last_use = dict.fromkeys(range(len(gpus)), 1), dict[int, float]()
         self._markers = [set[None]() for _ in gpus]
+        self._resting: list[tuple[float, int, object]] = []  # failed requests' tickets, in a heap
+        self.outcomes = Outcomes() if len({gpu._ref for gpu in gpus}) > 1 else None
 
     def take(self) -> tuple[Binding, object]:
         """A GPU that has a context, and the ticket."""
+        if self._resting:
+            self._end_rests()
         loads = dict(enumerate(map(weakref.getweakrefcount, self._markers)))
         at, *others = by_load(self._shares, loads, self._last_use)
         ticket = self._ticket(at)  # first, since making a context takes long
@@ -92,5 +100,18 @@ class LeastBusy:
         self._last_use[at] = next(self._uses)
         return weakref.ref(self._markers[at], id)  # a callback makes it a new one
 
+    def rest(self, gpu: Binding, seconds: float) -> None:
+        """Counts a failed request for `seconds` more, so that failing quickly attracts no work."""
+        for at in (at for at, each in enumerate(self._gpus) if each is gpu):
+            ticket = self._ticket(at)
+            self._last_use[at] += jitter(0, len(self._gpus))  # or every nth request would meet it
+            heapq.heappush(self._resting, (monotonic() + seconds, id(ticket), ticket))
+
+    def _end_rests(self) -> None:
+        with suppress(IndexError):
+            while self._resting[0][0] <= monotonic():
+                heapq.heappop(self._resting)
+
     def is_idle(self) -> bool:
+        self._end_rests()
         return not any(map(weakref.getweakrefcount, self._markers))

@@ -240,7 +240,7 @@ class Waiter:
             if self._has_earlier_borrower(gpu):
                 text += ", and has an earlier borrower waiting"
             if gpu.index in health.failures:
-                text += ", and gives no context"
+                text += ", and is set aside"
             sentences.append(f"{'cpu' if gpu == CPU else f'cuda{gpu.index} ({gpu.uuid})'} {text}.")
         return " ".join(sentences)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import signal
 import threading
 import time
@@ -27,6 +28,7 @@ REFUSAL_HEADERS = [
     ("retry-after", "1"),
 ]
 _GRACE_SECONDS = 30.0  # for requests in flight, and again for the server to stop
+_ID_IN_PATH = re.compile(r"/[^/\d]*\d[^/]*")  # /items/7 and /items/8 are one kind of work
 
 _log = logging.getLogger("threadctx")
 
@@ -74,6 +76,31 @@ class Middleware:
             health.set_aside(gpu.device or 0, error, for_good=True)
             _log.critical("%s It answers 503 now, and will end when its requests have.", error)
             threading.Thread(target=_end_process, args=[self._start()], daemon=True).start()
+
+
+class Request:
+    """How a request fares, for a middleware that has several GPUs to compare."""
+
+    def __init__(self, gpus: LeastBusy, gpu: Binding, method: str, path: str) -> None:
+        self._gpus, self._gpu, self._started = gpus, gpu, time.monotonic()
+        self._kind = hash((method, _ID_IN_PATH.sub("/", path)))  # a path may be long
+        self.status, self.is_over = 0, False
+
+    def end(self, error: BaseException | None = None) -> None:
+        """A refusal, a cancellation or a client that has left says nothing about the GPU."""
+        was_over, self.is_over = self.is_over, True
+        outcomes, device = self._gpus.outcomes, self._gpu.device
+        if was_over or outcomes is None or device is None or self.status == 503:
+            return
+        if error is None and self.status < 300:
+            outcomes.succeeded(device, time.monotonic() - self._started, self._kind)
+        elif self.status >= 500 if error is None else _may_be_the_gpus(error):
+            cause = f"HTTP status {self.status}" if error is None else error
+            self._gpus.rest(self._gpu, outcomes.failed(device, cause, self._kind))
+
+
+def _may_be_the_gpus(error: BaseException) -> bool:
+    return isinstance(error, Exception) and not isinstance(error, ConnectionError)
 
 
 def _end_process(gpus: LeastBusy) -> None:

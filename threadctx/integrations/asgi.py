@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from threadctx._follow.generators import BoundCoroutine
-from threadctx._hosts.middleware import REFUSAL, REFUSAL_HEADERS, Middleware
+from threadctx._hosts.middleware import REFUSAL, REFUSAL_HEADERS, Middleware, Request
 
 __all__ = ["GpuMiddleware"]
 
@@ -38,9 +38,14 @@ class GpuMiddleware(Middleware):
             return await self.app(scope, receive, send)
         if self._has_sticky_error:
             return await _refuse(scope, send)
-        gpu, ticket = (self._gpus or self._start()).take()
+        gpus = self._gpus or self._start()
+        gpu, ticket = gpus.take()
         try:
-            await BoundCoroutine(gpu, self._serve(scope, receive, send))
+            if gpus.outcomes and scope["type"] == "http":
+                request = Request(gpus, gpu, scope.get("method", ""), scope.get("path", ""))
+                await BoundCoroutine(gpu, self._serve_watched(request, scope, receive, send))
+            else:
+                await BoundCoroutine(gpu, self._serve(scope, receive, send))
         finally:
             del ticket  # an error's traceback would keep it
             self._end_after_sticky_error(gpu)
@@ -48,6 +53,28 @@ class GpuMiddleware(Middleware):
     async def _serve(self, scope: Any, receive: Any, send: Any) -> None:
         """The app may be a plain function that does some work before it returns an awaitable."""
         await self.app(scope, receive, send)
+
+    async def _serve_watched(self, request: Request, scope: Any, receive: Any, send: Any) -> None:
+        async def receive_watched() -> Any:
+            message = await receive()
+            if message["type"] == "http.disconnect" and not request.status:
+                request.is_over = True
+            return message
+
+        async def send_watched(message: Any) -> None:
+            request.status = message.get("status", request.status)
+            try:
+                await send(message)
+            except OSError:  # the client has left
+                request.is_over = True
+                raise
+
+        try:
+            await self.app(scope, receive_watched, send_watched)
+        except BaseException as error:
+            request.end(error)
+            raise
+        request.end()
 
 
 async def _refuse(scope: Any, send: Any) -> None:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from threadctx._follow.pausing import PausedScopes
-from threadctx._hosts.middleware import REFUSAL, REFUSAL_HEADERS, Middleware
+from threadctx._hosts.middleware import REFUSAL, REFUSAL_HEADERS, Middleware, Request
 
 __all__ = ["GpuMiddleware"]
 
@@ -34,16 +34,33 @@ class GpuMiddleware(Middleware):
         if self._has_sticky_error:
             start_response("503 Service Unavailable", list(REFUSAL_HEADERS))
             return [REFUSAL]
-        gpu, ticket = (self._gpus or self._start()).take()
+        gpus, request = self._gpus or self._start(), None
+        gpu, ticket = gpus.take()
         try:
+            if gpus.outcomes:
+                method, path = environ.get("REQUEST_METHOD", ""), environ.get("PATH_INFO", "")
+                request = Request(gpus, gpu, method, path)
+                start_response = partial(_note_status, request, start_response)
             scope = PausedScopes(gpu)
             body = scope.call(self.app, environ, start_response)
             if type(body) in (list, tuple) or _is_file(body, environ):
+                if request:
+                    request.end()
                 return body  # nothing runs later, and servers have quick ways with these
-            return _Body(body, scope, ticket, partial(self._end_after_sticky_error, gpu))
+            return _Body(body, scope, ticket, partial(self._end_after_sticky_error, gpu), request)
+        except BaseException as error:
+            if request:
+                request.end(error)
+            raise
         finally:
             del ticket  # an error's traceback would keep it
             self._end_after_sticky_error(gpu)
+
+
+def _note_status(request: Request, start: Any, status: str, *args: Any, **kwargs: Any) -> Any:
+    write = start(status, *args, **kwargs)
+    request.status = int(status[:3])
+    return write
 
 
 def _is_file(body: object, environ: dict[str, Any]) -> bool:
@@ -59,15 +76,22 @@ class _Body:
         scope: PausedScopes,
         ticket: object,
         on_close: Callable[[], None],
+        request: Request | None,
     ) -> None:
         self._body, self._scope, self._ticket, self._on_close = body, scope, ticket, on_close
         self._chunks: Iterator[bytes] | None = None
+        self._request = request
 
     def __iter__(self) -> Iterator[bytes]:
         return self
 
     def __next__(self) -> bytes:
-        chunk = self._scope.call(self._next_chunk)
+        try:
+            chunk = self._scope.call(self._next_chunk)
+        except BaseException as error:
+            if self._request:
+                self._request.end(error)
+            raise
         if chunk is _END:
             raise StopIteration
         return chunk  # type: ignore[no-any-return]
@@ -82,6 +106,8 @@ class _Body:
             try:
                 self._scope.call(self._close_body)
             finally:
+                if self._request:
+                    self._request.end()
                 self._ticket = None
                 self._on_close()
                 self._close_body()  # even if its GPU could not be had
