@@ -79,6 +79,11 @@ def wait_for(gpu: int | None) -> float:
     return max(failure.retry_at - monotonic(), 0) if failure else 0
 
 
+def lasting_error() -> DriverError | None:
+    """The sticky error for which a GPU has been set aside for good."""
+    return next((each.error for each in failures.copy().values() if each.delay == math.inf), None)
+
+
 def all_failing(gpus: Iterable[int | None]) -> DriverError:
     known = {**_last_failures, **failures}
     causes = {gpu: known[gpu].error for gpu in sorted(known.keys() & set(gpus))}

@@ -68,14 +68,20 @@ class Middleware:
 
     def _end_after_sticky_error(self, gpu: Binding) -> None:
         """After each request, since the application may have caught the error."""
-        if (error := sticky_error(gpu)) is None:
-            return
+        if (error := sticky_error(gpu)) and not health.lasting_error():
+            health.set_aside(gpu.device or 0, error, for_good=True)
+        self._is_ending()
+
+    def _is_ending(self) -> bool:
+        """Starts to end the process once a sticky error is on record, whoever met it."""
+        if not (health.failures and (error := health.lasting_error())):
+            return False
         with self._lock:
             was_known, self._has_sticky_error = self._has_sticky_error, True
         if not was_known:
-            health.set_aside(gpu.device or 0, error, for_good=True)
             _log.critical("%s It answers 503 now, and will end when its requests have.", error)
             threading.Thread(target=_end_process, args=[self._start()], daemon=True).start()
+        return True
 
 
 class Request:

@@ -36,7 +36,7 @@ class GpuMiddleware(Middleware):
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         if scope["type"] == "lifespan":
             return await self.app(scope, receive, send)
-        if self._has_sticky_error:
+        if self._is_ending():
             return await _refuse(scope, send)
         gpus = self._gpus or self._start()
         gpu, ticket = gpus.take()

@@ -31,7 +31,7 @@ class GpuMiddleware(Middleware):
         self.app = app
 
     def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
-        if self._has_sticky_error:
+        if self._is_ending():
             start_response("503 Service Unavailable", list(REFUSAL_HEADERS))
             return [REFUSAL]
         gpus, request = self._gpus or self._start(), None
