@@ -3,6 +3,7 @@ import http.client
 import os
 import signal
 import sys
+import time
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -205,6 +206,32 @@ def test_a_full_gpu_does_not_take_the_server_down(tmp_path, count):
         assert len(set(settled_workers(tmp_path, count).values())) == count
         logged = [server.output().count(text) for text in ("is set aside", "works again")]
         assert logged == [1, count - 1]
+
+
+@pytest.mark.simulated_gpus(2)
+def test_a_worker_that_waits_for_its_gpu_takes_no_connections(tmp_path):
+    def answer():
+        link = http.client.HTTPConnection("127.0.0.1", server.port, timeout=20)
+        with contextlib.closing(link):
+            link.request("GET", "/")
+            return link.getresponse().status
+
+    lines = (
+        "import os; from threadctx.integrations.gunicorn import *; "
+        "from threadctx._gpus import health; "
+        "health.wait_for = lambda gpu: gpu in health.failures and not os.path.exists('due')"
+    )
+    break_gpus(0)
+    with gunicorn(
+        tmp_path, "-c", recording_config(tmp_path, lines), "-w2", "--reuse-port"
+    ) as server:
+        wait_until(lambda: server.output().count("Booting worker") == 3)
+        settled_workers(tmp_path, 1)
+        time.sleep(0.5)  # the third worker reaches its hook
+        assert {answer() for _ in range(40)} == {200}
+        mend_gpus(0)
+        (tmp_path / "due").touch()
+        wait_until(lambda: server.get()["gpu"] == devices()[0].uuid)
 
 
 @pytest.mark.simulated_gpus(2)

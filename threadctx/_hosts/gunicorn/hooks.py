@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import signal
+import socket
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -71,10 +72,22 @@ def make_hooks(devices: object = "all", *, numbers: bool = False) -> tuple[_Hook
         """
         if not hasattr(worker, "_threadctx_gpu"):
             raise ThreadCtxError("threadctx's post_fork hook needs its pre_fork too. Set both.")
+        listeners = _own_listeners(server, worker)
+        for listener in listeners:  # or the kernel would queue connections while this worker waits
+            listener.shutdown(socket.SHUT_RD)
         _take(worker, worker._threadctx_gpu, numbers)
+        for listener in listeners:
+            listener.listen(worker.cfg.backlog)
         retiring.watch(worker, claims.bind_process())
 
     return choose_gpu, take_gpu
+
+
+def _own_listeners(server: Any, worker: Any) -> list[Any]:
+    """The TCP sockets that --reuse-port opens for one worker. Those of fd:// are shared."""
+    if not worker.cfg.reuse_port or server.LISTENERS or int in map(type, worker.cfg.address):
+        return []
+    return [each for each in worker.sockets if each.family != socket.AF_UNIX]
 
 
 def _newest(server: Any, count: int) -> list[Any]:
