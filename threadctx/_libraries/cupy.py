@@ -66,9 +66,14 @@ class CupyAdapter(Adapter):
 
     @cached_property
     def _gpus(self) -> range:
-        return range(self.library.cuda.runtime.getDeviceCount())
+        try:
+            return range(self.library.cuda.runtime.getDeviceCount())
+        except RuntimeError:  # there is no GPU, or the driver is too old for CuPy
+            return range(0)
 
     def current_streams(self) -> list[int]:
+        if not cuda_api.initialized_here():  # asking CuPy would start CUDA
+            return []
         cuda = self.library.cuda
         try:
             return [cuda.get_current_stream(n).ptr for n in self._gpus]
