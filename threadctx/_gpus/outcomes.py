@@ -72,7 +72,7 @@ class Outcomes:
 
     def _kind(self, kind: Hashable) -> _Kind:
         """Keeps those that were used last."""
-        work = self._kinds[kind] = self._kinds.pop(kind, None) or _Kind()
+        work = self._kinds[kind] = self._kinds.pop(kind) if kind in self._kinds else _Kind()
         if len(self._kinds) > MAX_KINDS:
             del self._kinds[next(iter(self._kinds))]
         return work
