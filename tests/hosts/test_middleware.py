@@ -6,7 +6,7 @@ import os
 import wsgiref.util
 
 import pytest
-from support import cuda, in_fork, on_thread
+from support import cuda, in_fork, on_thread, wait_until
 
 import threadctx
 from threadctx import DeviceError, gpu_context
@@ -127,7 +127,7 @@ def test_wsgi_keeps_the_gpu_until_the_body_is_closed():
     assert (seen[1:], free_gpus()) == ([environ["gpu"]], {1, 2})
     with pytest.raises(ZeroDivisionError):
         app({"body": lambda: 1 / 0}, None)
-    assert free_gpus() == {1, 2}
+    wait_until(lambda: free_gpus() == {1, 2})  # a failure counts as load for a moment
 
     with open(__file__, "rb") as file:  # a server sends its own wrapper with sendfile
         wrapped = wsgiref.util.FileWrapper(file)
