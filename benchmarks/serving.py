@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import statistics
 import threading
 import time
@@ -24,7 +25,7 @@ def rate(
     def ask(first: int, call: Callable[[Any], object]) -> None:
         together.wait()
         now, end = time.perf_counter(), window[0] + seconds
-        for request in islice(cycle(requests), first, None):
+        for request in islice(cycle(requests), first * len(requests) // len(callers), None):
             call(request)
             before, now = now, time.perf_counter()
             taken.append(now - before)
@@ -40,6 +41,38 @@ def rate(
     if times is not None:
         times += taken
     return len(taken) / (max(window) - window[0])
+
+
+def task_rate(call: Callable[[Any], Any], tasks: int, requests: list[Any], seconds: float) -> float:
+    """As `rate`, with asyncio's tasks."""
+    began, unasked = time.perf_counter(), cycle(requests)
+
+    async def ask() -> int:
+        count = 0
+        while time.perf_counter() < began + seconds:
+            await call(next(unasked))
+            count += 1
+        return count
+
+    async def ask_all() -> int:
+        return sum(await asyncio.gather(*(ask() for _ in range(tasks))))
+
+    return asyncio.run(ask_all()) / (time.perf_counter() - began)
+
+
+def warm_up(pool: Any, examples: list[Any]) -> tuple[float, float]:
+    """The seconds and the MB of GPU memory that a PyTorch pool takes."""
+    import torch
+
+    torch.cuda.empty_cache()
+    free, began = torch.cuda.mem_get_info()[0], time.perf_counter()
+    for example in examples:
+        pool.warm_up(example)
+    took = time.perf_counter() - began
+    torch.cuda.empty_cache()
+    size = (free - torch.cuda.mem_get_info()[0]) / 1e6
+    print(f"  warming up: {took:.1f} s, {size:.0f} MB", flush=True)
+    return took, size
 
 
 def print_latency(

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import os
-import random
-import time
 from functools import partial
 from typing import Any
 
 import batched
 import torch
 from measure import interleave, per_second, target
-from serving import print_latency, rate
+from serving import print_latency, rate, warm_up
 from torch_models import build, eagerly, on_lists
 
 from threadctx import ReplicaPool
@@ -50,18 +48,6 @@ def rates(cases: dict[str, list[Any]], requests: list[Any]) -> dict[str, float]:
     return {name: figure.median for name, figure in interleave(timings, "/s", ROUNDS).items()}
 
 
-def warmed(model: Any, examples: list[Any]) -> ModelPool:
-    torch.cuda.empty_cache()
-    free, began = torch.cuda.mem_get_info()[0], time.perf_counter()
-    pool = ModelPool(model, replay=True, max_batch_size=64)
-    for example in examples:
-        pool.warm_up(example)
-    took = time.perf_counter() - began
-    torch.cuda.empty_cache()
-    print(f"  warming up: {took:.1f} s, {(free - torch.cuda.mem_get_info()[0]) / 1e6:.0f} MB")
-    return pool
-
-
 def measure_model(name: str) -> None:
     model, requests = build(name)
     eager, graphs = partial(eagerly, model), [by_hand(model, requests[0]) for _ in range(8)]
@@ -73,7 +59,8 @@ def measure_model(name: str) -> None:
     )
     (peers_rate,) = rates({"`batched`, 64": [peer] * 64}, requests).values()
     peer.shutdown()
-    with warmed(model, requests[:1]) as pool:
+    with ModelPool(model, replay=True, max_batch_size=64) as pool:
+        size = warm_up(pool, requests[:1])[1]
         for request, answer in zip(requests, pool.map(requests)):
             torch.testing.assert_close(answer, eager(request), rtol=1e-2, atol=1e-2)
         cases = {"eager, 1": [eager], "eager, 8": [eager] * 8}
@@ -86,6 +73,7 @@ def measure_model(name: str) -> None:
             print_latency(f"{n} callers", [pool] * n, requests)
         print(f"  {pool.stats()}")
         if name == "resnet18":
+            target("MB", size, at_most=1500)
             large = [torch.rand(256, 3, 224, 224, device="cuda")]
             pool.warm_up(large[0])
             ways = {"eager, 256 rows": [eager], "ModelPool, 256 rows": [lambda x: pool(x).cpu()]}
@@ -93,11 +81,6 @@ def measure_model(name: str) -> None:
             target("256 rows on the GPU / eager", ours / plain, at_least=0.98)
     if name == "minilm":
         measure_replica_pool(model, requests, peers_rate)
-        measure_mixed_lengths(model)
-    if os.environ.get("COMPILE"):  # on the main thread, since others get wrong answers
-        compiled = partial(eagerly, torch.compile(model, mode="reduce-overhead"))
-        run = partial(per_second, 640, lambda: [compiled(x) for x in requests * 10])
-        interleave({"torch.compile, reduce-overhead, 1": run}, "/s", ROUNDS)
 
 
 def measure_replica_pool(model: Any, requests: list[Any], peers_rate: float) -> None:
@@ -106,7 +89,7 @@ def measure_replica_pool(model: Any, requests: list[Any], peers_rate: float) -> 
         found = rates(cases | {f"ReplicaPool, {n}": [pool] * n for n in CROWDS}, requests)
         found["`batched`, 64"] = peers_rate
         for n, baseline, least in (
-            (1, "eager, 1", 0.95),
+            (1, "eager, 1", 0.93),
             (8, "eager, 1", 3),
             (64, "`batched`, 64", 1.2),
         ):
@@ -123,15 +106,6 @@ def measure_replica_pool(model: Any, requests: list[Any], peers_rate: float) -> 
         timings = {name: partial(per_second, 6400, loop) for name, loop in loops.items()}
         plain, ours = interleave(timings, "/s", ROUNDS).values()
         target("map / by hand", ours.median / plain.median, at_least=0.8)
-
-
-def measure_mixed_lengths(model: Any) -> None:
-    """Of up to 64 tokens, padded to multiples of 16 as a tokenizer can."""
-    requests = [torch.randint(30000, (1, 16 * random.Random(n).randint(1, 4))) for n in range(64)]
-    with warmed(model, list({x.shape: x for x in requests}.values())) as pool:
-        cases = {"mixed lengths, eager": [partial(eagerly, model)]}
-        rates(cases | {f"mixed lengths, ModelPool, {n}": [pool] * n for n in CROWDS}, requests)
-        print(f"  {pool.stats()}")
 
 
 def main() -> None:

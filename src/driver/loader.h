@@ -50,6 +50,7 @@
     X(cuMemFreeHost, "cuMemFreeHost", (void *))                                                \
     X(cuMemcpyHtoDAsync, "cuMemcpyHtoDAsync_v2", (CUdeviceptr, const void *, size_t, CUstream)) \
     X(cuMemcpyDtoHAsync, "cuMemcpyDtoHAsync_v2", (void *, CUdeviceptr, size_t, CUstream))      \
+    X(cuMemsetD8Async, "cuMemsetD8Async", (CUdeviceptr, unsigned char, size_t, CUstream))      \
     X(cuStreamBeginCapture, "cuStreamBeginCapture_v2", (CUstream, int))                        \
     X(cuStreamEndCapture, "cuStreamEndCapture", (CUstream, CUgraph *))                         \
     X(cuGraphGetNodes, "cuGraphGetNodes", (CUgraph, CUgraphNode *, size_t *))                  \

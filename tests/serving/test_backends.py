@@ -28,6 +28,7 @@ def test_batches(backend):
     with served.make(max_batch_size=8) as pool:
         # Whoever queued meanwhile, by shape, and with no shape left until last.
         xs = [ids(n) for n in range(20)] + [ids(n, length=5) for n in range(3)]
+        pool.warm_up(served.take(xs[-1]))
         for _ in range(5):
             before, order = pool.stats(), []
             with held(pool):
@@ -40,7 +41,7 @@ def test_batches(backend):
             for future, x in zip(futures, xs):
                 check(future.result(120), x)
         assert (gained(pool, before, "batches") <= 4, gained(pool, before, "calls")) == (True, 23)
-        assert pool.stats()["not_batched_because"] == {}
+        assert pool.stats()["not_batched_because"] == before["not_batched_because"]
 
         # Each caller has memory of its own, and callers may differ in their rows.
         xs = [ids(rows, rows) for rows in (1, 3, 2, 11, 1)]

@@ -21,7 +21,7 @@ KINDS = (
     *(ValueError, MemoryError, RecursionError, StopIteration, NotJoined, CancelledError),
     *(SystemExit, KeyboardInterrupt, GeneratorExit, asyncio.CancelledError, BaseException),
 )
-STEPS = ("prepare", "run", "rerun", "agree", "have_same_inputs", "callback", "thread start")
+STEPS = ("prepare", "run", "callback", "thread start")
 
 
 class Faults:
@@ -38,7 +38,9 @@ class Faults:
             kind = self.chance.choice(KINDS)
             self.raised.add(step)
             self.held.add(activations := threading.Event())  # as a model's locals would be
-        raise kind("injected", activations)
+        error = kind("injected")
+        error.activations = activations
+        raise error
 
     def around(self, step, function):
         def call(*args, **kwargs):
@@ -78,7 +80,7 @@ def test_nothing_hangs_or_leaks(backend, scale, monkeypatch):
     for name in ("threadctx", "concurrent.futures"):  # their records keep errors
         monkeypatch.setattr(logging.getLogger(name), "disabled", True)
     kind = type(served.make()._backend)
-    for step in STEPS[1:5]:
+    for step in STEPS[1:2]:
         monkeypatch.setattr(kind, step, faults.around(step, getattr(kind, step)))
     start = threading.Thread.start
     start_or_fail = faults.around("thread start", start)
@@ -116,6 +118,6 @@ def test_nothing_hangs_or_leaks(backend, scale, monkeypatch):
             with pytest.raises(ThreadCtxError, match="closed"):
                 pool(served.take(ids(0)))
     assert faults.raised >= {"prepare", "run", "callback", "thread start"}
-    wait_until(lambda: {t for t in threading.enumerate() if "recorder" not in t.name} <= before, 20)
+    wait_until(lambda: set(threading.enumerate()) <= before, 20)
     gc.collect()
     assert list(faults.held) == []

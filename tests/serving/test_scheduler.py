@@ -61,9 +61,10 @@ def test_a_callback_holds_up_no_call_and_may_wait_for_another(caplog):
 
 def test_calls_end_when_no_thread_can_start():
     seen = []
-    with ReplicaPool(lambda: abs, 2) as pool:
+    with no_threads():
+        pool = ReplicaPool(lambda: abs, 2)
+    with pool:
         with no_threads():
-            assert pool(-1) == 1
             with pytest.raises(ThreadCtxError, match="could not start a thread"):
                 pool.submit(-2).result(60)
         assert pool.submit(-3).result(60) == 3

@@ -2,13 +2,13 @@
 
 import contextlib
 import threading
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from support import import_theano, wait_until
 from threadctx import ReplicaPool
+from threadctx._serving.requests import Call
 
 TABLE = np.random.default_rng(0).random((50, 6), dtype="float32")
 BAD = 50
@@ -52,7 +52,6 @@ class Torch:
 
         self.model = Mean.from_pretrained(torch.tensor(TABLE)).to(device).eval()
         self.options, self.take = options, torch.from_numpy
-        self.refuses_bad_ids = device == "cpu"  # on a GPU that would spoil the process
 
     def make(self, size=1, **options):
         from threadctx.integrations.torch import ModelPool
@@ -115,8 +114,7 @@ def held(pool):
     scheduler, busy, go = pool._scheduler, [], threading.Event()
 
     def hold(slot):
-        call = SimpleNamespace(key=None, rows=1, uses_replica=True)
-        scheduler.call_on(slot, call, lambda *_: (busy.append(slot), go.wait()))
+        scheduler.call_on(slot, Call(), lambda *_: (busy.append(slot), go.wait()))
 
     threads = [threading.Thread(target=hold, args=[slot]) for slot in scheduler.slots]
     for thread in threads:

@@ -64,6 +64,7 @@ cdef extern from "loader.h" nogil:
         CUresult (*cuMemAllocHost)(void **, size_t) noexcept nogil
         CUresult (*cuMemFreeHost)(void *) noexcept nogil
         CUresult (*cuMemcpyHtoDAsync)(CUdeviceptr, const void *, size_t, CUstream) noexcept nogil
+        CUresult (*cuMemsetD8Async)(CUdeviceptr, unsigned char, size_t, CUstream) noexcept nogil
         CUresult (*cuMemcpyDtoHAsync)(void *, CUdeviceptr, size_t, CUstream) noexcept nogil
         CUresult (*cuStreamBeginCapture)(CUstream, int) noexcept nogil
         CUresult (*cuStreamEndCapture)(CUstream, CUgraph *) noexcept nogil

@@ -16,3 +16,4 @@ class Graph:
 class PinnedMemory:
     def __init__(self, stream: Stream, size: int) -> None: ...
     size: Final[int]
+    start: Final[int]

@@ -96,6 +96,10 @@ cdef class PinnedMemory:
         exchange_mode(mode)
         check(result, "cuMemAllocHost")
 
+    @property
+    def start(self):
+        return <size_t>self.address
+
     def __getbuffer__(self, Py_buffer *view, int flags):
         PyBuffer_FillInfo(view, self, self.address, self.size, False, flags)
 

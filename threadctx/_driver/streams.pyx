@@ -74,6 +74,9 @@ cdef class Stream:
         if size:
             check(api.cuMemcpyDtoHAsync(<void *>host, device, size, self.stream), "cuMemcpyAsync")
 
+    def clear(self, uintptr_t device, size_t size):
+        check(api.cuMemsetD8Async(device, 0, size, self.stream), "cuMemsetD8Async")
+
     cdef CUresult query(self) noexcept nogil:
         mode = exchange_mode(CU_STREAM_CAPTURE_MODE_RELAXED)
         cdef CUresult result = api.cuStreamQuery(self.stream)

@@ -122,6 +122,9 @@ class _SharedAsyncGenerator(AsyncGenerator[Any, Any]):
     async def athrow(self, *error: Any) -> Any:
         return await self._steps.then(self._body.athrow(*error))
 
+    async def aclose(self) -> None:
+        await self._steps.then(self._body.aclose())
+
 
 def _bind_generator(binding: Binding, body: Any, shared: bool) -> Any:
     started = inspect.getgeneratorstate(body) == inspect.GEN_SUSPENDED

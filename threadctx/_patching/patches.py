@@ -106,7 +106,9 @@ def undo(library: str, what: str) -> None:
     """For a patch to classes. A method that another tool has wrapped since then stays."""
     with _lock:
         for owner, name, ours, original in applied.pop((library, what), ()):
-            if vars(owner)[name] is ours:
+            if vars(owner)[name] is ours and original is None:
+                delattr(owner, name)
+            elif vars(owner)[name] is ours:
                 set_attribute(owner, name, original)
 
 

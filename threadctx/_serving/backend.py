@@ -2,45 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from threadctx._scope.scope import Binding
 from threadctx._serving.locks import AccessSet
-
-
-class Call(Protocol):
-    """One caller's arguments. Calls may be joined if their keys are equal, and are not None."""
-
-    @property
-    def key(self) -> Hashable | None: ...
-
-    @property
-    def rows(self) -> int: ...
-
-    @property
-    def uses_replica(self) -> bool:
-        """False if it takes its own locks, and the back end counts it."""
+from threadctx._serving.requests import Call
 
 
 class NotJoined(Exception):
-    """These calls must run apart, and none has started. Its text is the reason, for `stats()`."""
+    """These calls must run apart, and none has started. Its text is the reason, for `stats()`.
+
+    If it `halves`, only some of them are to blame, or running one may let the rest be joined.
+    """
+
+    def __init__(self, reason: str, *, halves: bool = False) -> None:
+        super().__init__(reason)
+        self.halves = halves
 
 
 class Backend:
     """A replica is whatever `make` returns. The pool gives each to one thread at a time."""
 
-    # Whether to find out from real calls that one row cannot change another's answer.
-    needs_row_check = False
-    # Whether batches are padded to a few sizes, each of which has first-call costs.
-    pads = False
+    # Whether each replica runs on a thread of its own, and never on a caller's.
+    has_own_threads = False
     # With two, one batch computes while the other's callers have the GIL. More make the batches
     # smaller, which pays only if workers have long work on the host.
     batches_per_gpu = 2
-    # Changes when the model does, so that what the pool has found out no longer holds.
-    version = 0
+    # The replicas of a GPU that `map` and large requests may have at once, or 0 for all.
+    bulk_per_gpu = 0
     # What a call reads, if the model can be updated. The pool locks it along with the replica.
     reading: AccessSet | None = None
+    # The results that are still being read, each of which holds its replica.
+    streams: Any = None
 
     def make(self, gpu: Binding | None) -> Any:
         """A replica on a GPU that has its context, or with None wherever the model is."""
@@ -53,12 +47,20 @@ class Backend:
         """Runs on the caller's thread, so it may note that thread's settings."""
         raise NotImplementedError
 
+    def preprocess(self, _: None, calls: Sequence[Any]) -> list[Any]:
+        """Turns raw calls into those that `run` takes. It has one batch at a time."""
+        raise NotImplementedError
+
     def run(self, replica: Any, calls: Sequence[Any]) -> list[Any]:
         """Joins the calls, runs them, and returns a result for each in memory of its own."""
         raise NotImplementedError
 
-    def warm_up(self, replica: Any, calls: Sequence[Any]) -> None:
-        self.run(replica, calls)
+    def warm_up(self, replica: Any, call: Any) -> None:
+        """Pays the first-call costs of this call, and of batches of calls like it."""
+        raise NotImplementedError
+
+    def stop(self) -> None:
+        """Ends and joins any threads of its own."""
 
     def free(self, replicas: list[Any]) -> None:
         """Empties the list, and gives the replicas' memory back."""
@@ -67,20 +69,13 @@ class Backend:
     def stats(self) -> dict[str, Any]:
         return {}
 
-    def rerun(self, replica: Any, calls: Sequence[Any]) -> list[Any]:
-        """For the row check: as `run`, but it counts in no statistics."""
-        raise NotImplementedError
-
-    def have_same_inputs(self, one: Any, other: Any) -> bool:
-        """For the row check."""
-        raise NotImplementedError
-
-    def agree(self, call: Any, one: Any, other: Any, *, same_kernels: bool) -> bool:
-        """For the row check: whether two results differ by no more than rounding."""
-        raise NotImplementedError
-
 
 def padded(rows: int, max_rows: int) -> int:
     """A power of two, or from 8 also half-way to the next."""
     size = 1 << (rows - 1).bit_length()
     return min(size * 3 // 4 if size > 8 and rows <= size * 3 // 4 else size, max_rows)
+
+
+def largest_first(sizes: Iterable[int]) -> list[int]:
+    """The order to warm up in, since the smaller ones then fit in the largest one's memory."""
+    return sorted(set(sizes), reverse=True)

@@ -1,16 +1,17 @@
 cimport cython
 
 from threadctx._serving.replicas cimport Replicas
-from threadctx._serving.requests cimport Queue
+from threadctx._serving.requests cimport Call, Queue, Request
 
 @cython.final
 cdef class Batcher:
-    cdef Queue queue
+    cdef Queue queue, raw_queue
     cdef Replicas replicas
-    cdef Py_ssize_t max_batch_size, max_waiting, batches_per_gpu
-    cdef Py_ssize_t load, returning  # all the calls in the pool, and those that have their outcome
+    cdef Py_ssize_t max_batch_size, max_waiting, batches_per_gpu, bulk_per_gpu
+    cdef Py_ssize_t load, returning  # the calls that are not bulk, and those that have an outcome
     cdef double patience
     cdef void note_duration(self, double seconds) noexcept
-    cdef bint should_grow(self, key, Py_ssize_t count) except -1
-    cdef object next_group(self)
-    cdef list take(self, group)
+    cdef bint should_grow(self, Call call, Py_ssize_t count, bint is_bulk) except -1
+    cdef bint has_room(self, Queue queue, bint is_bulk) noexcept
+    cdef Request next_in(self, Queue queue)
+    cdef list take(self, Queue queue, Request first)

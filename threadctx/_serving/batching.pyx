@@ -3,58 +3,84 @@
 cimport cython
 
 from threadctx._serving.replicas cimport Slot
-from threadctx._serving.requests cimport Request
-
-from time import monotonic
+from threadctx._serving.waking cimport now
 
 cdef double MIN_PATIENCE = 0.005, MAX_PATIENCE = 0.05  # seconds for which a batch may wait to grow
+cdef Py_ssize_t MAX_PASSES = 4  # of single calls' batches, before the bulk has a turn
 
 
 @cython.final
 cdef class Batcher:
-    def __init__(self, Queue queue, Replicas replicas, max_batch_size, max_waiting):
-        self.queue, self.replicas, self.patience = queue, replicas, MIN_PATIENCE
-        self.max_batch_size, self.max_waiting, self.batches_per_gpu = max_batch_size, max_waiting, 2
+    """`raw_queue` has the calls that are yet to be preprocessed."""
+
+    def __init__(self, Replicas replicas, max_batch_size, max_waiting):
+        self.queue, self.raw_queue, self.replicas = Queue(), Queue(), replicas
+        self.max_batch_size, self.max_waiting = max_batch_size, max_waiting
+        self.patience, self.batches_per_gpu = MIN_PATIENCE, 2
 
     cdef void note_duration(self, double seconds) noexcept:
         self.patience = max(MIN_PATIENCE, min(2 * seconds, MAX_PATIENCE))
 
-    cdef bint should_grow(self, key, Py_ssize_t count) except -1:
-        """Whether `count` calls with this key should wait for more, though a replica is free."""
-        cdef Py_ssize_t slots = len(self.replicas.slots), gpus = len(self.replicas.usages), wanted
-        if key is None or self.load <= slots or self.queue.size >= self.max_waiting:
+    cdef bint should_grow(self, Call call, Py_ssize_t count, bint is_bulk) except -1:
+        """Whether `count` calls like this one should wait for more, though a replica is free."""
+        cdef Py_ssize_t slots = len(self.replicas.slots), gpus = len(self.replicas.usages)
+        cdef Py_ssize_t wanted = (call.max_rows or self.max_batch_size) // call.rows
+        cdef Queue queue = self.raw_queue if call.is_raw else self.queue
+        if call.key is None or queue.limited >= self.max_waiting:
             return False
-        wanted = min(self.load // min(self.batches_per_gpu * gpus, slots), self.max_batch_size)
-        if self.returning and self.queue.size < wanted:
-            return True  # they may call again at once, and a batch would wait for the GIL anyway
+        if not is_bulk:
+            if self.load <= slots:
+                return False
+            wanted = min(self.load // min(self.batches_per_gpu * gpus, slots), wanted)
+            # They may call again at once, and a batch would wait for the GIL anyway.
+            if self.returning and queue.size - queue.bulk < wanted and (
+                    call.is_raw or not call.max_rows):
+                return True
         if count < wanted and self.replicas.busy >= gpus:
             for slot in self.replicas.slots:
-                if (<Slot>slot).key == key:
+                if (<Slot>slot).key == call.key and (<Slot>slot).is_bulk == is_bulk:
                     return True
         return False
 
-    cdef object next_group(self):
-        """The first that should run now, or None."""
-        cdef Request oldest
-        for group, members in self.queue.groups.items():
-            oldest = next(iter(members))
-            if group is oldest or not self.should_grow(oldest.call.key, len(members)):
-                return group
-            if monotonic() - oldest.arrived >= self.patience:
-                return group
+    cdef bint has_room(self, Queue queue, bint is_bulk) noexcept:
+        """Preprocessing stays a few batches ahead, and the bulk may have to leave replicas free."""
+        cdef Py_ssize_t running = 0
+        if queue is self.raw_queue:
+            running = self.queue.size if is_bulk else self.queue.size - self.queue.bulk
+            return running < len(self.replicas.slots) * self.max_batch_size
+        if not is_bulk or not self.bulk_per_gpu:
+            return True
+        for slot in self.replicas.slots:
+            running += (<Slot>slot).is_bulk
+        return running < self.bulk_per_gpu * len(self.replicas.usages)
+
+    cdef Request next_in(self, Queue queue):
+        """The oldest request of the group that should run now, or None."""
+        cdef Request first
+        cdef bint is_bulk = queue.passed_over >= MAX_PASSES
+        for _ in range(2):
+            groups = queue.bulk_groups if is_bulk else queue.groups
+            for members in groups.values() if groups and self.has_room(queue, is_bulk) else ():
+                first = next(iter(members))
+                if first.key is None or not self.should_grow(first.call, len(members), is_bulk):
+                    return first
+                if now() - first.arrived >= self.patience * (MAX_PASSES if is_bulk else 1):
+                    return first
+            is_bulk = not is_bulk
         return None
 
-    cdef list take(self, group):
+    cdef list take(self, Queue queue, Request first):
         """What is left of the group goes to the back, so that no shape starves."""
         cdef Request request
         cdef Py_ssize_t rows = 0
         cdef list batch = []
-        self.queue.groups.move_to_end(group)
-        for request in self.queue.groups[group]:
-            if batch and rows + request.rows > self.max_batch_size:
+        (queue.bulk_groups if first.is_bulk else queue.groups).move_to_end(first.group)
+        queue.passed_over = 0 if first.is_bulk or not queue.bulk else queue.passed_over + 1
+        for request in first.members:
+            rows += request.call.rows
+            if batch and rows > (first.call.max_rows or self.max_batch_size):
                 break
-            rows += request.rows
             batch.append(request)
         for request in batch:
-            self.queue.remove(request)
+            queue.remove(request)
         return batch

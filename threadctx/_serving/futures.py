@@ -1,14 +1,16 @@
-"""The futures of a serving pool."""
+"""How a caller that does not block gets its result: by a future, or on its event loop."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from concurrent.futures import wait
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from threadctx._callbacks import CallbackThread, GuardedFuture
-from threadctx._serving.backend import Call
+from threadctx._errors import ThreadCtxError
+from threadctx._follow.tasks import running_loop
 from threadctx._serving.locks import wait_unless_endless
-from threadctx._serving.requests import Request
+from threadctx._serving.requests import Call, Request
 from threadctx._serving.scheduler import Scheduler
 
 _Result = TypeVar("_Result")
@@ -21,7 +23,7 @@ class PoolFuture(GuardedFuture[_Result]):
         super().__init__(callbacks)
         self._scheduler = scheduler
         self._request = Request(call, self)
-        scheduler.submit(self._request)
+        scheduler.submit([self._request])
 
     def cancel(self) -> bool:
         try:
@@ -47,3 +49,12 @@ class PoolFuture(GuardedFuture[_Result]):
 
     def _start(self) -> bool:
         return (self.cancelled() or not self.done()) and self.set_running_or_notify_cancel()
+
+
+def loop_event() -> tuple[Callable[[], Any], Callable[..., object]]:
+    """The running loop's kind of event, and what has it call a function from any thread."""
+    if (library := running_loop()) is None:
+        raise ThreadCtxError("Awaiting a pool needs asyncio or trio. Elsewhere, use submit().")
+    if library.__name__ == "trio":
+        return library.Event, library.lowlevel.current_trio_token().run_sync_soon
+    return library.Event, library.get_running_loop().call_soon_threadsafe

@@ -24,7 +24,7 @@
 #define GIL_WORKER_NS 500000
 #define GIL_PENDING_NS 500000 /* one that may have to wait for some other thread */
 
-static _Atomic long long gil_held_until;
+static _Atomic long long gil_held_until, gil_next_until;
 static __thread long long gil_own_mark;
 static __thread int gil_is_worker;
 
@@ -34,16 +34,23 @@ static inline long long gil_now(void) {
     return now.tv_sec * 1000000000LL + now.tv_nsec;
 }
 
-/* Call it without the GIL. If it returns 1, call gil_note_taken once you have the GIL. */
-static inline int gil_reserve(void) {
+/* Spins until the time in `*until` has passed, and sets it `span` ahead. Returns whether it did. */
+static inline int gil_claim(_Atomic long long *until, long long span) {
     for (long long began = gil_now(), now = began; now - began < GIL_SPIN_NS; now = gil_now()) {
-        long long mark = gil_held_until;
-        if (now > mark && atomic_compare_exchange_strong(&gil_held_until, &mark, now + GIL_PENDING_NS))
+        long long mark = *until;
+        if (now > mark && atomic_compare_exchange_strong(until, &mark, now + span))
             return 1;
         sched_yield(); /* the holder may be waiting for this core */
     }
     return 0;
 }
+
+/* Call it without the GIL. If it returns 1, call gil_note_taken once you have the GIL. */
+static inline int gil_reserve(void) { return gil_claim(&gil_held_until, GIL_PENDING_NS); }
+
+/* Of the callers that a batch wakes, one at a time is next. */
+static inline void gil_become_next(void) { gil_claim(&gil_next_until, GIL_SPIN_NS); }
+static inline void gil_stop_being_next(void) { gil_next_until = 0; }
 
 static inline void gil_note_taken(void) {
     gil_held_until = gil_own_mark = gil_now() + (gil_is_worker ? GIL_WORKER_NS : GIL_CALLER_NS);

@@ -10,13 +10,13 @@ cdef class Keys:
 cdef class AccessSet:
     cdef readonly Keys reads, changes, scratch
     cdef Keys writes
-    cdef bint for_pool, overwrites
+    cdef bint for_pool, overwrites, goes_first
 
 cdef class Resource:
-    cdef size_t holder, assignee  # the threads that are using it and that it is promised to, or 0
+    cdef public size_t holder, assignee  # the threads that use it and that it is promised to, or 0
 
 cdef class Job:
-    cdef list options  # of Resource: it needs any one of them. None once it needs nothing
+    cdef public list options  # of Resource: it needs any one of them. None once it needs nothing
 
 @cython.final
 @cython.no_gc
@@ -28,6 +28,7 @@ cdef class LockRequest:
     cdef LockRequest inside  # the innermost update that its owner is in
     cdef bint is_update, for_pool, tied_to_thread, nested, held
     cdef bint holds_back, may_give_up, stuck
+    cdef bint has_changed  # for an update: whether anything has been written under a lock
     cdef PyThread_type_lock wake
 
 cdef unsigned long long this_thread() noexcept
@@ -38,3 +39,4 @@ cdef LockRequest acquire(AccessSet access)
 cdef void release(LockRequest request) noexcept
 cdef bint holds(AccessSet access) except -1
 cpdef bint wait_unless_endless(Job job, wait) except -1
+cpdef bint is_inside_update() except -1

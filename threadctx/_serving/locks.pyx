@@ -36,6 +36,10 @@ FORKED_IN_UPDATE = (
     "This process was forked while another thread was changing the pool's variables, so they may "
     "be half updated. Set them all again inside `with pool.updating():`, or fork from such a block."
 )
+FAILED_UPDATE = (
+    "An updating() block raised after it had changed the model, which may now be half old and half "
+    "new. Set its weights again inside `with pool.updating():`."
+)
 cdef double FIRST_PATIENCE = 0.05  # seconds for which a waiter holds later arrivals back
 
 # The innermost update that the running code belongs to, and whether a pool has called that code.
@@ -46,7 +50,7 @@ cdef object monitor = object()
 cdef dict thread_functions = vars(_thread)
 cdef list holders = [], waiters = []
 cdef list watches = []  # of ChangeTracker
-cdef dict torn = {}  # by id: variables that a thread was changing when a fork left it behind
+cdef dict torn = {}  # by id: each variable whose change did not finish, and what to say of that
 cdef unsigned long long serials = 0
 cdef Py_ssize_t open_updates = 0
 
@@ -93,12 +97,14 @@ cdef class Keys:
 cdef class AccessSet:
     """What a lock covers: variables that it `reads` or `changes`, and `scratch` that it must have
     to itself. With `for_pool` it waits for updates. With `overwrites` it needs no old values.
+    With `goes_first` it passes waiters, since it is for work that a holder is waiting for.
     """
 
-    def __init__(self, reads=(), changes=(), scratch=(), *, for_pool=False, overwrites=False):
+    def __init__(self, reads=(), changes=(), scratch=(), *, for_pool=False, overwrites=False,
+                 goes_first=False):
         self.reads, self.changes, self.scratch = Keys(reads), Keys(changes), Keys(scratch)
         self.writes = Keys(self.changes.objects + self.scratch.objects)
-        self.for_pool, self.overwrites = for_pool, overwrites
+        self.for_pool, self.overwrites, self.goes_first = for_pool, overwrites, goes_first
 
 
 cdef AccessSet NOTHING = AccessSet()
@@ -147,7 +153,8 @@ cdef bint try_to_start(LockRequest request, Py_ssize_t waiters_ahead) noexcept:
     for other in holders:
         if keeps_out(other, request):
             return False
-    if not request.nested:  # those ahead may be waiting for the lock around this one
+    # Those ahead may be waiting for the lock around this one.
+    if not request.nested and not request.access.goes_first:
         for position in range(waiters_ahead):
             other = <LockRequest>waiters[position]
             if other.holds_back and clash(other.access, request.access):
@@ -290,17 +297,20 @@ cpdef bint wait_unless_endless(Job job, wait) except -1:
 
 
 cdef bint begin(LockRequest request, double timeout) except -1:
-    if torn and request.for_pool and not request.access.overwrites:
-        for variable in request.access.reads.objects + request.access.changes.objects:
-            if id(variable) in torn:
-                raise errors.ThreadCtxError(FORKED_IN_UPDATE)
+    cdef bint started
     with cython.critical_section(monitor):
         if request.inside is not None:
             note_updates_so_far(request.inside)
         request.nested = len(waiters) and is_nested(request)
-        if try_to_start(request, len(waiters)):
-            return True
-    return timeout != 0 and wait(request, timeout)
+        started = try_to_start(request, len(waiters))
+    if not started and (timeout == 0 or not wait(request, timeout)):
+        return False
+    if torn and request.for_pool and not request.access.overwrites and not is_inside_update():
+        for variable in request.access.reads.objects + request.access.changes.objects:
+            if (mark := torn.get(id(variable))) is not None:
+                release(request)
+                raise errors.ThreadCtxError(mark[1])
+    return True
 
 
 cdef bint wait(LockRequest request, double timeout) except -1:
@@ -364,24 +374,27 @@ cdef bint is_kept_out_since(LockRequest request, unsigned long long serial) noex
 
 cdef void release(LockRequest request) noexcept:
     """Releases a lock, or ends the wait for one. Doing it again does nothing."""
-    cdef bint was_held
+    if torn and request.held and request.access.overwrites and not request.is_update:
+        for variable in request.access.changes.objects:
+            if torn.get(id(variable), (None, None))[1] is FORKED_IN_UPDATE:
+                torn.pop(id(variable), None)
     with cython.critical_section(monitor):
-        was_held = request.held
         withdraw(request)
         if waiters:
             start_waiters()
-    if torn and was_held and request.access.overwrites:
-        for variable in request.access.changes.objects:
-            torn.pop(id(variable), None)
 
 
 cdef void withdraw(LockRequest request) noexcept:
     global open_updates
+    cdef LockRequest other
     cdef list queue = holders if request.held else waiters
     if request.held:
         request.held = False
         open_updates -= request.is_update
         note_changes(request.access)
+        if open_updates and (request.has_changed or not request.is_update):
+            for other in holders:
+                other.has_changed |= request.access.changes.meets(other.access.changes)
     for position in range(len(queue) - 1, -1, -1):
         if queue[position] is request:
             del queue[position]
@@ -449,7 +462,19 @@ def call_with_access(AccessSet access not None, function, /, *args, **kwargs):
         release(request)
 
 
-def is_inside_update():
+def call_if_free(AccessSet access not None, function, /):
+    """Returns whether it called the function, which it does only if the lock is free."""
+    cdef LockRequest request = new_request(access)
+    if not begin(request, 0):
+        return False
+    try:
+        function()
+    finally:
+        release(request)
+    return True
+
+
+cpdef bint is_inside_update() except -1:
     cdef LockRequest update = get_value(current_update) if open_updates else None
     while update is not None and not update.held:
         update = update.inside
@@ -468,7 +493,8 @@ cdef bint shares_its_thread():
 cdef class Update:
     """A `with` block that has what it names to itself. Any thread may end it.
 
-    It ends when it is dropped too, since Python can skip `__exit__` when a signal comes.
+    It ends when it is dropped too, since Python can skip `__exit__` when a signal comes. If it
+    raises after a change, pools refuse its variables until another update has succeeded.
     """
 
     cdef readonly AccessSet access
@@ -487,7 +513,19 @@ cdef class Update:
         current_update.set(request)  # never reset: an update that has ended counts for nothing
 
     def __exit__(self, kind, error, traceback):
-        end_update(self.requests.pop())
+        cdef LockRequest request = self.requests.pop()
+        try:
+            if kind is None or kind is GeneratorExit:
+                for variable in self.access.changes.objects if torn else ():
+                    torn.pop(id(variable), None)
+            elif request.has_changed or self.has_changed():
+                mark_torn(self.access, FAILED_UPDATE)
+        finally:
+            end_update(request)
+
+    def has_changed(self):
+        """Whether the block has changed anything that it took no lock for."""
+        return False
 
     def __dealloc__(self):
         while self.requests:
@@ -499,12 +537,17 @@ cdef void end_update(LockRequest request) noexcept:
     request.access = None  # `current_update` keeps the request, but must not keep the weights
 
 
+cdef int mark_torn(AccessSet access, str message) except -1:
+    torn.update({id(variable): (variable, message) for variable in access.changes.objects})
+    return 0
+
+
 def forget_lost_threads():
     cdef LockRequest request, here = new_request(AccessSet())
     for request in waiters + holders:
         if request.thread != here.thread and not is_inside(here, request):
             if request.held:
-                torn.update({id(variable): variable for variable in request.access.changes.objects})
+                mark_torn(request.access, FORKED_IN_UPDATE)
             withdraw(request)
 
 

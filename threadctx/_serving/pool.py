@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
+import math
 import operator
 import threading
 import traceback
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from functools import partial
+from numbers import Real
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from threadctx._callbacks import CallbackThread
 from threadctx._errors import ThreadCtxError
-from threadctx._follow.tasks import running_loop
-from threadctx._serving.backend import Backend, NotJoined, padded
-from threadctx._serving.futures import PoolFuture
-from threadctx._serving.requests import Request
+from threadctx._serving.backend import Backend
+from threadctx._serving.futures import PoolFuture, loop_event
+from threadctx._serving.requests import Call, Request
 from threadctx._serving.scheduler import Scheduler
 
 if TYPE_CHECKING:
@@ -35,12 +34,25 @@ def whole_number(name: str, value: Any, least: int) -> int | None:
     return operator.index(value)
 
 
+def _seconds(name: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) <= math.inf:
+        raise ValueError(f"{name} is a time in seconds: give a number above 0, not {value!r}.")
+    return float(value)
+
+
 class Pool(Generic[_Result]):
-    def __init__(self, backend: Backend, max_batch_size: Any, max_waiting: Any) -> None:
+    def __init__(
+        self, backend: Backend, max_batch_size: Any, max_waiting: Any, queue_timeout: Any
+    ) -> None:
         self._max_batch_size = whole_number("max_batch_size", max_batch_size, 1) or 1
-        self._max_waiting = whole_number("max_waiting", max_waiting, 0)
+        limits = (
+            whole_number("max_waiting", max_waiting, 0),
+            _seconds("queue_timeout", queue_timeout),
+        )
         self._backend, self._prepare, self._callbacks = backend, backend.prepare, CallbackThread()
-        self._scheduler = Scheduler(backend, self._max_batch_size, self._max_waiting)
+        self._scheduler = Scheduler(backend, self._max_batch_size, *limits)
         weakref.finalize(self, self._scheduler.close, False).atexit = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> _Result:
@@ -56,37 +68,38 @@ class Pool(Generic[_Result]):
 
         A call that is cancelled before it starts is dropped.
         """
-        if (library := running_loop()) is None:
-            raise ThreadCtxError("acall() needs asyncio or trio. Elsewhere, use submit().")
-        done = library.Event()
-        if library.__name__ == "trio":
-            schedule = library.lowlevel.current_trio_token().run_sync_soon
-        else:
-            schedule = library.get_running_loop().call_soon_threadsafe
-        request = self._scheduler.submit(
-            Request(self._prepare(args, kwargs), None, schedule, done.set)
-        )
-        try:
-            await done.wait()
-        except BaseException:
-            self._scheduler.withdraw(request)
-            raise
-        return request.result()  # type: ignore[no-any-return]
+        return (await self._await([self._prepare(args, kwargs)]))[0]  # type: ignore[no-any-return]
 
-    def map(self, items: Iterable[Any], /) -> Iterator[_Result]:
+    def many(self, items: Iterable[Any], /, **keywords: Any) -> list[_Result]:
+        """A list with the result for each item: `vectors = pool.many(texts)`.
+
+        The request is taken whole or refused whole. If an item fails, it raises that one's error.
+        """
+        requests = self._submit([Request(call) for call in self._calls_for(items, keywords)])
+        try:
+            return [self._whole(request.result()) for request in requests]
+        except BaseException:
+            self._withdraw(requests)
+            raise
+
+    async def amany(self, items: Iterable[Any], /, **keywords: Any) -> list[_Result]:
+        """As `many`, from an asyncio or trio task: `vectors = await pool.amany(texts)`."""
+        return await self._await(list(self._calls_for(items, keywords)), self._whole)  # type: ignore[no-any-return]
+
+    def map(self, items: Iterable[Any], /, **keywords: Any) -> Iterator[_Result]:
         """The result for each item, in order: `for scores in pool.map(items): ...`.
 
-        It reads a few batches ahead, so `items` may be endless.
+        It reads a few batches ahead, so `items` may be endless. Other calls go before its own, and
+        neither `max_waiting` nor `queue_timeout` applies to it.
         """
-        scheduler, started = self._scheduler, deque[Request]()
-        per_batch, replicas = self._max_batch_size, len(scheduler.slots)
-        ahead = (replicas + 2) * per_batch
-        if self._max_waiting is not None:  # leave room in the queue for other callers
-            ahead = min(ahead, replicas + self._max_waiting // 2)
-        failures: list[Exception] = []
+        scheduler, started, failures = self._scheduler, deque[Request](), list[Exception]()
+        ahead = (len(scheduler.slots) + 2) * self._max_batch_size
         try:
-            for call in _until_failure((self._prepare((item,), {}) for item in items), failures):
-                started.append(scheduler.submit(Request(call), is_limited=False))
+            for call in _until_failure(self._calls_for(items, keywords), failures):
+                request = Request(call)
+                request.is_bulk, request.is_limited = True, False
+                scheduler.submit([request])
+                started.append(request)
                 while started and (started[0].is_done or len(started) >= ahead):
                     yield started.popleft().result()
             while started:
@@ -94,38 +107,76 @@ class Pool(Generic[_Result]):
             if failures:
                 raise failures.pop()
         finally:
-            for request in started:
-                scheduler.withdraw(request)
+            self._withdraw(started)
+
+    def _calls_for(self, items: Iterable[Any], keywords: dict[str, Any]) -> Iterator[Call]:
+        if isinstance(items, (str, bytes)):
+            raise TypeError(f"Give a list of items, not the one item {items!r:.80}.")
+        return (self._prepare((item,), keywords) for item in items)
+
+    def _whole(self, result: Any) -> Any:
+        """A stream would hold its replica while the later items wait for one."""
+        if self._backend.streams and self._backend.streams.has(result):
+            raise ThreadCtxError("many() cannot give streams. Use map(), and read each in turn.")
+        return result
+
+    def _submit(self, requests: list[Request]) -> list[Request]:
+        if len(requests) > max(self._max_batch_size // 4, 1):
+            for request in requests:
+                request.is_bulk = True
+        if requests:
+            self._scheduler.submit(requests)
+        return requests
+
+    def _withdraw(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            self._scheduler.withdraw(request)
+
+    async def _await(self, calls: list[Call], check: Callable[[Any], Any] | None = None) -> Any:
+        new_event, schedule = loop_event()
+        done, results = new_event(), []
+
+        def notify() -> None:
+            done.set()
+
+        requests = self._submit([Request(call, None, schedule, notify) for call in calls])
+        try:
+            for request in requests:
+                while not request.is_done:
+                    done = new_event() if done.is_set() else done
+                    await done.wait()
+                results.append(check(request.result()) if check else request.result())
+        except BaseException:
+            self._withdraw(requests)
+            raise
+        return results
 
     def warm_up(self, /, *args: Any, **kwargs: Any) -> None:
         """Pay every replica's first-call costs now, with an example call: `pool.warm_up(x)`."""
-        call, max_rows = self._prepare(args, kwargs), self._max_batch_size
-        counts = {1}
-        if call.key is not None and call.rows < max_rows:
-            sizes = range(call.rows, max_rows + 1, call.rows) if self._backend.pads else [max_rows]
-            # For each padded size, the largest batch that it takes.
-            counts.update({padded(rows, max_rows): rows // call.rows for rows in sizes}.values())
-        for slot in list(self._scheduler.slots):
-            for count in [1, *sorted(counts - {1}, reverse=True)]:  # the rest fit in the largest
-                with contextlib.suppress(NotJoined):
-                    self._scheduler.call_on(slot, call, partial(self._warm_up, count))
+        calls = [self._prepare(args, kwargs)]
 
-    def _warm_up(self, count: int, replica: Any, calls: Any) -> list[None]:
-        self._backend.warm_up(replica, calls * count)
-        return [None]
+        def run(replica: Any, prepared: Any) -> list[None]:
+            calls[:] = prepared  # so that it is preprocessed once
+            self._backend.warm_up(replica, *prepared)
+            return [None]
+
+        for slot in list(self._scheduler.slots):
+            self._scheduler.call_on(slot, calls[0], run)
 
     def stats(self) -> dict[str, Any]:
-        """Counts of `calls`, `batches` and calls `waiting`, and in `devices` each GPU's calls.
+        """Totals of `calls`, `batches`, `errors`, `rejected`, `queue_seconds` and `run_seconds`.
 
-        With replay it adds how many were `replayed`. `not_replayed_because` and
-        `not_batched_because` have a count for each reason.
+        `waiting` is the number in the queue, and `devices` has each GPU's calls. With replay it
+        adds how many were `replayed`, and in `memory` the recordings' bytes on each GPU.
+        `not_replayed_because` and `not_batched_because` have a count for each reason.
         """
-        return self._scheduler.stats() | self._backend.stats()
+        return self._scheduler.stats() | {"memory": {}} | self._backend.stats()
 
     def close(self) -> None:
         """Finish the calls that have been made, refuse others, and free the GPU's memory.
 
-        Leaving `with pool:` does the same, and so does dropping the pool.
+        Leaving `with pool:` does the same, and so does dropping the pool. If Ctrl-C ends that
+        block, the calls that are waiting are cancelled.
         """
         if self._scheduler.close(not _has_interrupted_a_future()):
             self._callbacks.finish()
@@ -133,7 +184,9 @@ class Pool(Generic[_Result]):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, kind: object, *error: object) -> None:
+        if kind is KeyboardInterrupt:
+            self._scheduler.cancel_waiting()
         self.close()
 
 

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, overload
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
+from functools import partial
+from typing import TYPE_CHECKING, Any, overload
 
 from threadctx._errors import POOL_IS_CLOSED, ThreadCtxError
 from threadctx._loading import loading_turns
 from threadctx._loading.model_copy import Copy
 from threadctx._locks import ForkSafeLock
-from threadctx._scope import stream_scope
 from threadctx._scope.calls import call_bound
 from threadctx._scope.scope import Binding, current_binding
 from threadctx._scope.targets import parse_many
 from threadctx._serving.backend import Backend
+from threadctx._serving.items import PLAIN, call_or_restore, key_for, owned
 from threadctx._serving.pool import Pool, whole_number
+from threadctx._serving.requests import Call
 from threadctx._serving.spreading import spread
+from threadctx._serving.streams import LAZY, Streams, this_reader
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
@@ -28,7 +31,6 @@ else:
     _Result = TypeVar("_Result")
 
 _RELOAD_PATIENCE = 5.0  # seconds
-_PLAIN = frozenset((type(None), bool, int, float, str, bytes))
 
 
 class ReplicaPool(Pool[_Result]):
@@ -38,11 +40,13 @@ class ReplicaPool(Pool[_Result]):
         vector = encode("one sentence")
 
     `loader()` runs now, once for each replica, on its GPU, and returns the callable. A replica
-    serves one call at a time. `size` is the number of replicas, by default one for each GPU.
+    serves one call at a time, on a thread of its own. If it returns a generator, it is that
+    caller's until the stream ends. `size` is the number of replicas, by default one for each GPU.
 
     With `max_batch_size`, a caller gives one item, and the replica gets a list of items and returns
     a result for each. Calls are joined if their keyword arguments are equal numbers or text. A call
-    raises PoolFullError if `max_waiting` others are waiting already.
+    raises PoolFullError if `max_waiting` others are waiting already, or once it has waited for
+    `queue_timeout` seconds.
 
     Loaders run one at a time and must use the GPU that they are given, as those of `load_once` do.
     """
@@ -56,6 +60,7 @@ class ReplicaPool(Pool[_Result]):
         devices: object = None,
         max_batch_size: None = None,
         max_waiting: int | None = None,
+        queue_timeout: float | None = None,
     ) -> None: ...
 
     @overload
@@ -67,6 +72,7 @@ class ReplicaPool(Pool[_Result]):
         devices: object = None,
         max_batch_size: int,
         max_waiting: int | None = None,
+        queue_timeout: float | None = None,
     ) -> None: ...
 
     @overload
@@ -78,6 +84,7 @@ class ReplicaPool(Pool[_Result]):
         devices: object = None,
         max_batch_size: int | None = None,
         max_waiting: int | None = None,
+        queue_timeout: float | None = None,
     ) -> None: ...
 
     def __init__(
@@ -88,14 +95,16 @@ class ReplicaPool(Pool[_Result]):
         devices: object = None,
         max_batch_size: int | None = None,
         max_waiting: int | None = None,
+        queue_timeout: float | None = None,
     ) -> None:
         if not callable(loader):
             raise TypeError(
                 f"ReplicaPool takes a function that loads the model, not {loader!r:.80}."
             )
         size, gpus = whole_number("size", size, 1), None if devices is None else parse_many(devices)
-        self._callables = _CallableBackend(loader, max_batch_size is not None)
-        super().__init__(self._callables, max_batch_size, max_waiting)
+        self._callables = _CallableBackend(loader, max_batch_size)
+        super().__init__(self._callables, max_batch_size, max_waiting, queue_timeout)
+        self._callables.streams.scheduler = self._scheduler
         self._reloading = ForkSafeLock()
         spread(self._scheduler, self._callables, gpus, size or len(gpus or [0]), self._reloading)
 
@@ -111,19 +120,21 @@ class ReplicaPool(Pool[_Result]):
             self._callables.reload()
 
 
-class _Arguments(NamedTuple):
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    key: Hashable | None
-    rows: int = 1
-    uses_replica: bool = True
+class _Arguments(Call):
+    __slots__ = ("args", "kwargs", "reader")
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: Hashable | None) -> None:
+        self.args, self.kwargs, self.key, self.reader = args, kwargs, key, this_reader()
+        self.skip_reason = "one of its options is not a number or text" if key is None else None
 
 
 class _CallableBackend(Backend):
     """A replica is a position in `_copies`, so that one assignment swaps them all."""
 
-    def __init__(self, loader: Callable[[], Any], is_batched: bool) -> None:
-        self._loader, self._is_batched = loader, is_batched
+    has_own_threads = True
+
+    def __init__(self, loader: Callable[[], Any], max_batch_size: int | None) -> None:
+        self._loader, self._max_batch_size, self.streams = loader, max_batch_size, Streams()
         self._copies: list[Copy] = []
         self._running: set[Copy] = set()
 
@@ -164,48 +175,47 @@ class _CallableBackend(Backend):
         return binding and binding.device
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
-        if not self._is_batched:
+        if self._max_batch_size is None:
             return _Arguments(args, kwargs, None)
         if len(args) != 1:
             raise TypeError(
                 f"With max_batch_size, a call takes one item, not {len(args)}. Put its parts in a "
                 "tuple, and give options by keyword."
             )
-        if not kwargs:
-            return _Arguments(args, kwargs, ())
-        is_plain = all(type(value) in _PLAIN for value in kwargs.values())
-        return _Arguments(args, kwargs, repr(sorted(kwargs.items())) if is_plain else None)
+        return _Arguments(args, kwargs, key_for(kwargs))
 
     def run(self, replica: int, calls: Sequence[_Arguments]) -> list[Any]:
-        if stream_scope.running.scope:  # each caller's private stream would race with the last's
-            with stream_scope.default_stream():
-                return self._run_bound(replica, calls)
-        return self._run_bound(replica, calls)
-
-    def _run_bound(self, replica: int, calls: Sequence[_Arguments]) -> list[Any]:
         copy = self._copies[replica]
         try:
             self._running.add(copy)
             if copy is not self._copies[replica]:  # a reload came between, and did not see this
-                return self._run_bound(replica, calls)
+                return self.run(replica, calls)
             if copy.binding is None:
-                return self._call(copy, calls)
-            return call_bound(copy.binding, self._call, (copy, calls), {})
+                return self._call(replica, copy, calls)
+            return call_bound(copy.binding, self._call, (replica, copy, calls), {})
         finally:
             self._running.discard(copy)
 
-    def _call(self, copy: Copy, calls: Sequence[_Arguments]) -> list[Any]:
+    def _call(self, replica: int, copy: Copy, calls: Sequence[_Arguments]) -> list[Any]:
         model = copy.models[0]  # held inside the scope, in case this call is the last to have it
-        if not self._is_batched:
-            return [_own(model(*calls[0].args, **calls[0].kwargs))]
-        results = model([call.args[0] for call in calls], **calls[0].kwargs)
-        is_rows = hasattr(results, "__iter__") and not isinstance(results, (str, bytes, dict))
-        if not is_rows or len(rows := list(results)) != len(calls):
-            raise ThreadCtxError(
-                f"The replica was given a list of {len(calls)}, and returned {results!r:.80}. With "
-                "max_batch_size, it must return one result for each item."
-            )
-        return list(map(_own, rows))
+        if self._max_batch_size is None:
+            results = [model(*calls[0].args, **calls[0].kwargs)]
+        else:
+            rows_of = partial(_rows_of, model, calls[0].kwargs)
+            results = call_or_restore(rows_of, [call.args[0] for call in calls])
+        return [
+            result
+            if type(result) in PLAIN
+            else self.streams.open(replica, copy.binding, result, call.reader)
+            if type(result) in LAZY
+            else owned(result)
+            for call, result in zip(calls, results)
+        ]
+
+    def warm_up(self, replica: int, call: _Arguments) -> None:
+        self.run(replica, [call])
+        if call.key is not None and self._max_batch_size not in (None, 1):
+            self.run(replica, [call] * (self._max_batch_size or 1))
 
     def free(self, replicas: list[int]) -> None:
         copies, self._copies = self._copies, []
@@ -219,16 +229,17 @@ def _free(copies: list[Copy]) -> None:
         copy.free(cache_too=copy.binding is not None)
 
 
-def _own(result: Any) -> Any:
-    """An array may be a view of the whole batch, or of a buffer that the replica uses again."""
-    kind = type(result)
-    if kind is dict:
-        return {name: _own(value) for name, value in result.items()}
-    if kind is tuple or (kind is list and result and type(result[0]) not in _PLAIN):
-        return kind(map(_own, result))
-    if hasattr(result, "dtype") and (copy := getattr(kind, "clone", getattr(kind, "copy", None))):
-        return copy(result)
-    return result
+def _rows_of(model: Callable[..., Any], kwargs: dict[str, Any], items: list[Any]) -> list[Any]:
+    count, results = len(items), model(items, **kwargs)
+    if type(results) in LAZY:
+        Streams.refuse_coroutine(results)
+    has_order = hasattr(results, "__iter__") and not isinstance(results, (str, bytes, Mapping, Set))
+    if not has_order or len(rows := list(results)) != count:
+        raise ThreadCtxError(
+            f"The replica was given a list of {count}, and returned {results!r:.80}. With "
+            "max_batch_size, it must return one result for each item, in their order."
+        )
+    return rows
 
 
 ReplicaPool.__module__ = "threadctx"

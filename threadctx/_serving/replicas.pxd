@@ -4,6 +4,7 @@ from threadctx._serving.locks cimport AccessSet, Resource
 
 @cython.final
 cdef class Usage:
+    cdef object device
     cdef Py_ssize_t replicas, load, last_used, calls
 
 @cython.final
@@ -13,6 +14,8 @@ cdef class Slot(Resource):
     cdef AccessSet access
     cdef Py_ssize_t users
     cdef object key  # of the batch that it is assigned to, if that can have company
+    cdef bint is_bulk
+    cdef double rests_until  # after a failure, so that failing quickly attracts no work
     cdef object worker
 
 @cython.final

@@ -2,6 +2,9 @@
 
 cimport cython
 
+from threadctx._serving.waking cimport now
+
+from threadctx._gpus.health import failures
 from threadctx._gpus.loads import by_load
 
 
@@ -28,22 +31,29 @@ cdef class Replicas:
     def add(self, Slot slot):
         self.slots.append(slot)
         slot.usage = self.usages.setdefault(slot.device, Usage())
+        slot.usage.device = slot.device
         slot.usage.replicas += 1
 
     cdef list ranked_gpus(self):
-        """The least busy first, and of those the one longest unused."""
+        """The least busy first, and of those the one longest unused. None that is set aside."""
         cdef Usage usage
+        cdef Slot slot
+        cdef double time = now()
         shares, loads, last_used = {}, {}, {}
         for usage in self.usages.values():
-            shares[usage], loads[usage] = usage.replicas, usage.load
-            last_used[usage] = usage.last_used
-        return by_load(shares, loads, last_used)
+            loads[usage], last_used[usage] = usage.load, usage.last_used
+            if (failure := failures.get(usage.device)) is None or failure.retry_at <= time:
+                shares[usage] = usage.replicas
+        for slot in self.slots:
+            loads[slot.usage] += slot.rests_until > time
+        return by_load(shares or dict.fromkeys(loads, 1), loads, last_used)
 
     cdef Slot first_free(self):
         cdef Slot slot
         for usage in self.ranked_gpus() if len(self.usages) > 1 else (None,):
             for slot in self.slots:
-                if not slot.users and (usage is None or slot.usage is usage):
+                if not slot.users and (
+                        usage is None or slot.usage is usage and slot.rests_until <= now()):
                     return slot
         return None
 

@@ -3,25 +3,36 @@ cimport cython
 from threadctx._serving.locks cimport Job
 from threadctx._serving.waking cimport Signal
 
+cdef class Call:
+    cdef public object key, skip_reason
+    cdef public Py_ssize_t rows, max_rows
+    cdef public bint uses_replica, is_raw
+
 @cython.final
 cdef class Request(Job):
-    cdef object call, context, value, error
+    cdef Call call
+    cdef object context, value, error
     cdef Signal signal  # its caller waits on this, unless it has a future or an event loop
     cdef object future, schedule, notify
+    cdef object function  # it takes the place of the back end's `run`
+    cdef object streams  # the pool's open ones, which may be what it is waiting for
     cdef object key  # None if it cannot be joined
-    cdef object group, members  # what the queue has it under and in, while it is there
-    cdef Py_ssize_t rows
+    cdef object group, members  # what a queue has it under and in, while it is there
+    cdef list siblings  # shared by the items of a `many`, and not empty once one has started
     cdef double arrived
     cdef bint has_caller, is_returning  # a thread is waiting in `pool(...)`, and has been woken
-    cdef bint is_submitted
+    cdef bint is_submitted, has_waited
+    cdef public bint is_bulk, is_limited  # by max_waiting and queue_timeout
     cdef readonly bint is_done
-    cdef int set_key(self, key) except -1
+    cdef int set_call(self, Call call, bint joins) except -1
 
 @cython.final
 cdef class Queue:
-    cdef object groups
-    cdef Py_ssize_t size
+    cdef object groups, bulk_groups
+    cdef Py_ssize_t size, bulk, limited
+    cdef Py_ssize_t passed_over  # how many batches have gone ahead of the bulk
     cdef int add(self, Request request) except -1
     cdef bint remove(self, Request request) except -1
+    cdef list everything(self)
 
 cdef int deliver(list requests) except -1

@@ -1,8 +1,18 @@
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Final, final
 
-from threadctx._serving.backend import Call
+from typing_extensions import disjoint_base
+
 from threadctx._serving.locks import Job
+
+@disjoint_base
+class Call:
+    key: Hashable | None
+    skip_reason: str | None
+    rows: int
+    max_rows: int
+    uses_replica: bool
+    is_raw: bool
 
 @final
 class Request(Job):
@@ -13,5 +23,7 @@ class Request(Job):
         schedule: Callable[..., object] | None = None,
         notify: Callable[[], object] | None = None,
     ) -> None: ...
+    is_bulk: bool
+    is_limited: bool
     is_done: Final[bool]
     def result(self) -> Any: ...

@@ -7,77 +7,85 @@ cimport cython
 
 from threadctx._serving.batching cimport Batcher
 from threadctx._serving.locks cimport AccessSet, LockRequest, acquire, holds, release, this_ident
+from threadctx._serving.meter cimport Meter
 from threadctx._serving.replicas cimport Replicas, Slot, Usage
-from threadctx._serving.requests cimport Queue, Request, deliver
-from threadctx._serving.waking cimport Signal, become_worker
+from threadctx._serving.requests cimport Call, Queue, Request, deliver
+from threadctx._serving.waking cimport now
+from threadctx._serving.workers cimport Worker
 
 import atexit
-import contextvars
+import copy
 import os
 import sys
 import threading
 import time
 import weakref
-from collections import Counter
+from collections import deque
+from concurrent.futures import CancelledError
 
 from threadctx import _errors as errors
-from threadctx._scope import entries
+from threadctx._gpus import health
+from threadctx._gpus.outcomes import Outcomes
+from threadctx._gpus.sticky_errors import sticky_error
+from threadctx._scope.scope import gpu_context
 from threadctx._serving.backend import NotJoined
-from threadctx._serving.row_check import ROWS_INTERACT, RowCheck
 
-FAILS_JOINED = "calls that work alone fail together"
+FAILED_JOINED = "its batch failed"
+NO_MATCH = "no other waiting call had the same shapes and options"
+FULL = "The pool has no room: its max_waiting is {}. Try again later, or raise that."
+TOO_LATE = "The call waited for {:g} s, which is the queue_timeout. Try again later, or raise that."
 
+cdef double EXIT_PATIENCE = 5  # seconds for a call that nobody waits for, as Python exits
 cdef object schedulers = weakref.WeakSet()
 cdef AccessSet NOTHING = AccessSet()
 
 
 @cython.final
-cdef class Worker:
-    """A replica's thread."""
-
-    cdef Signal wake
-    cdef list batch
-    cdef bint is_asleep
-
-    cdef int rouse(self) except -1:
-        was_asleep, self.is_asleep = self.is_asleep, False
-        return self.wake.post() if was_asleep else 0
-
-
-@cython.final
 cdef class Scheduler:
-    cdef object backend, run, row_check, reasons, lock, unfinished
+    cdef object backend, run, streams, outcomes, sticky, lock, unfinished
     cdef AccessSet reading
-    cdef Queue queue
+    cdef Queue queue, raw_queue
     cdef Replicas replicas
+    cdef Slot preprocessor
     cdef Batcher batcher
-    cdef Worker timer  # it wakes now and then, to start the batches that have waited long enough
-    cdef list threads  # those that the pool cannot finish without, once for each reason
-    cdef Py_ssize_t max_batch_size, max_waiting, submitted, without_replica, calls, batches
+    cdef Worker timer  # it starts the batches that have waited long enough, and drops late calls
+    cdef object by_age  # the waiting requests, if they can be late
+    cdef list workers  # all that have been started
+    cdef list threads  # those that the pool cannot finish without, other than slots' assignees
+    cdef Py_ssize_t max_batch_size, max_waiting, submitted, without_replica
+    cdef double queue_timeout
+    cdef bint joins, has_own_threads
+    cdef readonly Meter meter
     cdef readonly list slots
     cdef readonly bint is_closed
     cdef object __weakref__
 
-    def __init__(self, backend, max_batch_size, max_waiting):
+    def __init__(self, backend, max_batch_size, max_waiting, queue_timeout):
         self.backend, self.run, self.reading = backend, backend.run, backend.reading
-        self.row_check, self.reasons, self.slots = RowCheck(backend), Counter(), []
-        self.max_batch_size = max_batch_size
+        self.streams, self.has_own_threads = backend.streams, backend.has_own_threads
+        self.meter, self.slots = Meter(), []
+        self.max_batch_size, self.joins = max_batch_size, max_batch_size > 1
         self.max_waiting = sys.maxsize if max_waiting is None else max_waiting
+        self.queue_timeout = queue_timeout or 0
         self.start_afresh()
         schedulers.add(self)
 
     def start_afresh(self):
         """Also in a forked child, which has none of the other threads."""
         cdef Slot slot
-        self.lock, self.unfinished, self.threads = threading.RLock(), threading.Lock(), []
-        self.queue, self.replicas, self.timer = Queue(), Replicas(), None
-        self.batcher = Batcher(self.queue, self.replicas, self.max_batch_size, self.max_waiting)
+        self.lock, self.unfinished, self.outcomes = threading.RLock(), threading.Lock(), Outcomes()
+        self.replicas, self.preprocessor = Replicas(), Slot(None, None, None)
+        self.batcher = Batcher(self.replicas, self.max_batch_size, self.max_waiting)
+        self.queue, self.raw_queue = self.batcher.queue, self.batcher.raw_queue
+        self.timer, self.by_age, self.workers, self.threads = None, deque(), [], []
         self.submitted = self.without_replica = 0
         for slot in self.slots:
-            slot.users, slot.holder, slot.assignee, slot.key, slot.worker = 0, 0, 0, None, None
+            slot.users = slot.holder = slot.assignee = slot.is_bulk = 0
+            slot.key = slot.worker = None
             self.replicas.add(slot)
         self.slots = self.replicas.slots
         if self.backend is not None:
+            self.batcher.bulk_per_gpu = self.backend.bulk_per_gpu
             self.unfinished.acquire()
 
     def add(self, replica):
@@ -85,55 +93,97 @@ cdef class Scheduler:
         with self.lock:
             self.check_open()
             self.replicas.add(slot)
-            failed = self.dispatch()
-        self.finish(failed)
+            if self.has_own_threads:  # now, since no thread can start once Python is exiting
+                self.start_worker(slot)
+        self.go_on(0)
 
     cdef int check_open(self) except -1:
         if self.is_closed:
             raise errors.ThreadCtxError(errors.POOL_IS_CLOSED)
+        if self.sticky is not None:
+            raise copy.copy(self.sticky)
         return 0
 
-    def call(self, call):
-        """Runs it on this thread if a replica is free, and otherwise waits for a worker to."""
+    def call(self, Call call):
+        """Runs it on this thread if it may and a replica is free. Otherwise a worker does."""
         cdef size_t me = this_ident()
         cdef Slot slot = None
-        key = call.key if self.max_batch_size > 1 else None
+        cdef double seconds
+        cdef bint has_failed = True
         if holds(self.reading) or self.is_stuck_behind(call, me):
             return self.call_on(None, call)
+        if call.is_raw and self.batcher.load < len(self.slots) and not self.raw_queue.size:
+            call = self.preprocess_here(call, False)
         with self.lock:
             self.check_open()
-            if not self.queue.size and not self.batcher.should_grow(key, 1):
+            if not (self.has_own_threads or self.queue.size or call.is_raw or (
+                    self.joins and self.batcher.should_grow(call, 1, False))):
                 slot = self.replicas.first_free()
             if slot is not None:
-                self.assign(slot, key, call)
+                self.assign(slot, call, False)
                 self.batcher.load += 1
-                self.threads.append(me)
                 slot.assignee = me
         if slot is None:
             return self.wait_for(Request(call))
+        seconds = now()
         try:
-            return self.use(slot, self.run, (call,))[0]
+            result, has_failed = self.use(slot, self.run, (call,))[0], False
+            if len(self.replicas.usages) > 1:
+                self.outcomes.succeeded(slot.device, now() - seconds)
+            return result
+        except Exception as error:
+            self.note_failure(slot, error)
+            raise
         finally:
+            seconds = now() - seconds
             with self.lock:
                 self.unassign(slot, call)
-                self.count(slot, call, 1)
+                self.count(slot, call, 1, seconds)
+                self.meter.waits.add(0)
+                self.meter.errors += has_failed
                 self.batcher.load -= 1
-                self.threads.remove(me)
-            if self.queue.size or self.is_closed:
+            if self.queue.size or self.raw_queue.size or self.is_closed:
                 self.go_on(0)
 
-    cdef bint is_stuck_behind(self, call, size_t me) except -1:
+    cdef Call preprocess_here(self, Call call, bint must):
+        """Unless it `must`, it leaves the call raw if another is being preprocessed."""
+        with self.lock:
+            if self.backend is None or self.preprocessor.users and not must:
+                return call
+            self.preprocessor.users += 1
+            self.threads.append(this_ident())
+        try:
+            return self.use(self.preprocessor, self.backend.preprocess, (call,))[0]
+        except BaseException:
+            self.meter.errors += 1
+            raise
+        finally:
+            with self.lock:
+                self.preprocessor.users -= 1
+            self.go_on(this_ident())
+
+    cdef bint is_stuck_behind(self, Call call, size_t me) except -1:
         """Whether calls that need no replica have taken the places that this one could get."""
         if not self.without_replica or not call.uses_replica:
             return False
-        return self.without_replica == len(self.slots) or me in self.threads
+        return self.without_replica == len(self.slots) or self.needs(me)
 
-    def call_on(self, Slot slot, call, function=None):
-        """Runs it on this thread, ahead of the queue, on `slot` or else on the least used one.
+    cdef bint needs(self, size_t thread) except -1:
+        """Whether the pool cannot finish without it."""
+        for slot in self.slots:
+            if (<Slot>slot).assignee == thread:
+                return True
+        return thread in self.threads
+
+    def call_on(self, Slot slot, Call call, function=None):
+        """Runs it ahead of the queue, on `slot` or else on the least used one.
 
         `function(replica, calls)` takes the place of the back end's `run`, and is not counted.
         """
         cdef size_t me = this_ident()
+        cdef double began = now()
+        if call.is_raw:
+            call = self.preprocess_here(call, True)
         with self.lock:
             if self.backend is None:
                 self.check_open()
@@ -142,67 +192,107 @@ cdef class Scheduler:
             self.replicas.enter(slot)
             self.threads.append(me)
         try:
+            if self.has_own_threads:
+                return self.start_on(slot, Request(call), function or self.run).result()
             return self.use(slot, function or self.run, (call,))[0]
         finally:
             with self.lock:
                 self.replicas.leave(slot)
-                self.count(slot, call, function is None)
+                self.count(slot, call, function is None, now() - began)
             self.go_on(me)
+
+    def hold(self, Slot slot):
+        """Keeps a replica that is in use from other calls, until `let_go`."""
+        with self.lock:
+            self.replicas.enter(slot)
+
+    def let_go(self, Slot slot):
+        with self.lock:
+            self.replicas.leave(slot)
+        self.go_on(0)
+
+    def start_on(self, Slot slot, Request request, function):
+        """Has a held replica's own thread run it. It takes no lock, so a finaliser may call it."""
+        cdef Worker worker = slot.worker
+        request.function, request.options = function, [slot]
+        if worker is None:
+            self.serve_pinned(slot, request)
+        else:
+            worker.pinned.append(request)
+            worker.wake.post()
+        return request
 
     cdef object wait_for(self, Request request):
         request.has_caller = True
         try:
-            self.enqueue(request, True)
+            self.enqueue([request])
             return request.result()
         finally:
             with self.lock:
+                self.drop(request)
                 request.has_caller = False
                 self.batcher.returning -= request.is_returning
-                self.batcher.load -= request.is_returning + self.queue.remove(request)
-            if not self.batcher.returning:
+                self.batcher.load -= request.is_returning
+            if not self.batcher.returning and (
+                    self.queue.size or self.raw_queue.size or self.is_closed):
                 self.go_on(0)
 
-    def submit(self, Request request, bint is_limited=True):
-        """A worker runs it, unless the workers may be waiting for a lock that this thread has."""
+    def submit(self, list requests):
+        """Workers run them, unless the workers may be waiting for a lock that this thread has."""
+        cdef Request request
+        cdef list siblings = [] if len(requests) > 1 else None
         if not holds(self.reading):
-            request.is_submitted = True
-            self.enqueue(request, is_limited)
-            return request
+            for request in requests:
+                request.is_submitted, request.siblings = True, siblings
+            self.enqueue(requests)
+            return
         self.check_open()
-        try:
-            if has_started(request):
-                request.value = self.call_on(None, request.call)
-        except Exception as error:
-            request.error = error
-        deliver([request])
-        return request
+        for request in requests:
+            try:
+                if has_started(request):
+                    request.value = self.call_on(None, request.call)
+            except Exception as error:
+                request.error = error
+        deliver(requests)
 
-    cdef int enqueue(self, Request request, bint is_limited) except -1:
-        key = request.call.key if self.max_batch_size > 1 else None
-        if key is not None and self.row_check.refused_at is not None and self.row_check.refuses():
-            self.reasons[ROWS_INTERACT] += 1
-            key = None
-        request.set_key(key)
+    cdef int enqueue(self, list requests) except -1:
+        """All of them, or none if the pool is full. An idle pool takes any number."""
+        cdef Request request
+        cdef double arrived = now()
+        cdef bint is_refused
+        for request in requests:
+            request.set_call(request.call, self.joins)
+            request.arrived, request.streams, request.options = arrived, self.streams, self.slots
         with self.lock:
             self.check_open()
-            self.queue.add(request)
-            self.batcher.load += 1
-            self.submitted += request.is_submitted
-            request.options = self.slots
-            failed = self.dispatch()
-            is_refused = is_limited and self.queue.size > self.max_waiting and self.drop(request)
-        self.finish(failed)
+            waiting = self.queue.limited + self.raw_queue.limited
+            is_refused = request.is_limited and waiting + len(requests) > self.max_waiting and (
+                waiting or self.replicas.busy == len(self.slots))
+            if is_refused:
+                self.meter.rejected += len(requests)
+            else:
+                for request in requests:
+                    (self.raw_queue if request.call.is_raw else self.queue).add(request)
+                    self.batcher.load += not request.is_bulk
+                    self.submitted += request.is_submitted
+                if self.queue_timeout and request.is_limited:
+                    self.by_age.extend(requests)
+                failed = self.dispatch()
+                for request in requests:
+                    request.has_waited = request.group is not None
         if is_refused:
-            raise errors.PoolFullError(
-                f"The pool has {self.max_waiting} calls waiting, which is its max_waiting. "
-                "Try again later, or raise that."
-            )
-        return 0
+            raise errors.PoolFullError(FULL.format(self.max_waiting))
+        return self.finish(failed)
+
+    cdef bint unqueue(self, Request request) except -1:
+        if request.group is None:
+            return False
+        return (self.raw_queue if request.call.is_raw else self.queue).remove(request)
 
     cdef bint drop(self, Request request) except -1:
-        if not self.queue.remove(request):
+        if not self.unqueue(request):
             return False
-        self.batcher.load -= 1
+        self.batcher.load -= not request.is_bulk
         self.submitted -= request.is_submitted
         request.call = request.context = request.future = request.options = None
         return True
@@ -211,41 +301,64 @@ cdef class Scheduler:
         """Drops a submitted call, unless it has started. Returns whether it did."""
         with self.lock:
             was_waiting = self.drop(request)
-        self.go_on(0)
+        if was_waiting and self.is_closed:
+            self.go_on(0)
         return was_waiting
 
-    cdef int assign(self, Slot slot, key, call) except -1:
+    def cancel_waiting(self):
+        cdef Request request
+        with self.lock:
+            waiting = self.fail(self.raw_queue.everything() + self.queue.everything(),
+                                CancelledError, "The pool was interrupted.")
+        for request in waiting:
+            if request.future is not None:
+                request.future.cancel()
+        self.finish([None, *waiting])
+
+    cdef list fail(self, list requests, kind, message):
+        """Takes waiting requests out of the queue, to be handed over with an error."""
+        cdef Request request
+        for request in requests:
+            self.unqueue(request)
+            request.error = kind(message)
+        self.settle(requests)
+        return requests
+
+    cdef int assign(self, Slot slot, Call call, bint is_bulk) except -1:
+        if slot is self.preprocessor:
+            slot.users += 1
+            return 0
         self.without_replica += not call.uses_replica
-        slot.key = key
+        slot.key, slot.is_bulk = call.key, is_bulk
         self.replicas.enter(slot)
         return 0
 
-    cdef int unassign(self, Slot slot, call) except -1:
+    cdef int unassign(self, Slot slot, Call call) except -1:
         self.without_replica -= not call.uses_replica
-        slot.key, slot.assignee = None, 0
+        slot.key, slot.is_bulk, slot.assignee = None, False, 0
         self.replicas.leave(slot)
         return 0
 
-    cdef int count(self, Slot slot, call, Py_ssize_t served) except -1:
+    cdef int count(self, Slot slot, Call call, Py_ssize_t served, double seconds) except -1:
         if served and call.uses_replica:
-            self.calls, self.batches = self.calls + served, self.batches + 1
+            self.meter.sizes.add(served)
+            self.meter.runs.add(seconds)
             slot.usage.calls += served
         return 0
 
     cpdef use(self, Slot slot, function, calls):
         """Calls `function(replica, calls)` under the replica's lock."""
-        cdef bint uses_replica = calls[0].uses_replica
-        cdef size_t me = this_ident()
+        cdef bint uses_replica = (<Call>calls[0]).uses_replica
         cdef LockRequest lock = acquire(slot.access if uses_replica else NOTHING)
         while uses_replica and slot.holder:  # that lock lets in its own thread, and its greenlets
             release(lock)
-            if slot.holder == me:
+            if slot.holder == lock.ident:
                 raise errors.ThreadCtxError(errors.ENDLESS_WAIT)
             time.sleep(0.001)
             lock = acquire(slot.access)
         try:
             if uses_replica:
-                slot.holder = me
+                slot.holder = lock.ident
             return function(slot.replica, calls)
         finally:
             if uses_replica:
@@ -255,61 +368,64 @@ cdef class Scheduler:
     cdef list dispatch(self):
         """Starts every batch that can start. Returns requests that have failed, for `finish`."""
         cdef Slot slot
-        cdef Request request
-        while self.queue.size and self.replicas.busy < len(self.slots):
-            group = self.batcher.next_group()
-            if group is None and self.timer is not None:
-                break
-            slot = self.replicas.first_free() if group is not None else self.last_free()
-            if slot.worker is None:
-                if (error := self.start_worker(slot)) is not None:
-                    return self.fail_queue(error)
-                continue
-            if group is None:
-                self.timer = slot.worker
-            else:
-                request = next(iter(self.queue.groups[group]))
-                self.assign(slot, None if request.key is None else request.call.key, request.call)
-                (<Worker>slot.worker).batch = self.batcher.take(group)
-                for request in (<Worker>slot.worker).batch:
-                    request.options = [slot]
-            (<Worker>slot.worker).rouse()
+        cdef Queue queue
+        cdef Request first
+        cdef bint needs_timer = self.queue_timeout != 0
+        for queue in (self.queue, self.raw_queue):
+            while queue.size and (not self.preprocessor.users if queue is self.raw_queue
+                                  else self.replicas.busy < len(self.slots)):
+                slot = self.preprocessor
+                if (first := self.batcher.next_in(queue)) is not None and queue is self.queue:
+                    slot = self.replicas.first_free()
+                if first is None or slot is None:
+                    needs_timer = True
+                    break
+                if slot.worker is None:
+                    if (error := self.start_worker(slot)) is not None:
+                        return self.fail_queue(error)
+                    continue  # a signal handler may have run meanwhile
+                self.assign(slot, first.call, first.is_bulk)
+                (<Worker>slot.worker).batch, options = self.batcher.take(queue, first), [slot]
+                for first in (<Worker>slot.worker).batch:
+                    first.options = options
+                (<Worker>slot.worker).rouse()
+        if needs_timer and (self.queue.size or self.raw_queue.size):
+            if self.timer is None and (error := self.start_worker(None)) is not None:
+                return self.fail_queue(error)
+            self.timer.rouse()
         return None
 
-    cdef Slot last_free(self):
-        """The least likely to be given a batch."""
-        return [slot for slot in self.slots if not (<Slot>slot).users][-1]
-
     cdef object start_worker(self, Slot slot):
-        """Returns the error if it cannot. A signal handler may run here."""
-        cdef Worker worker = Worker.__new__(Worker)
+        """With None, the timer. Returns the error if it cannot. A signal handler may run here."""
         cdef size_t me = this_ident()
-        worker.wake = Signal()
+        cdef Worker worker
         self.threads.append(me)
         try:
-            threading.Thread(None, self.work, "threadctx pool", (slot, worker), daemon=True).start()
+            worker = Worker(self.keep_time) if slot is None else Worker(self.keep_serving, slot)
         except BaseException as error:
-            return error  # if the thread has started after all, it finds that it has no slot
+            return error
         finally:
             self.threads.remove(me)
-        slot.worker = slot.worker or worker
+        self.workers.append(worker)
+        if (self.timer if slot is None else slot.worker) is not None:
+            worker.retire()
+        elif slot is None:
+            self.timer = worker
+        else:
+            slot.worker = worker
 
     cdef list fail_queue(self, error):
-        """No thread could start. While a replica is busy, the end of its call will try again."""
-        cdef Request request
-        cdef list failed = []
-        while self.queue.size and not self.replicas.busy:
-            failed += self.batcher.take(next(iter(self.queue.groups)))
-        for request in failed:
-            request.error = errors.ThreadCtxError(errors.NO_THREAD.format(error))
-        self.settle(failed)
-        return [error, *failed]
+        """No thread could start. While a call is running or returning, its end will try again."""
+        if self.replicas.busy or self.preprocessor.users or self.batcher.returning:
+            return [error]
+        waiting = self.raw_queue.everything() + self.queue.everything()
+        return [error, *self.fail(waiting, errors.ThreadCtxError, errors.NO_THREAD.format(error))]
 
     cdef int finish(self, list failed) except -1:
         """Outside the lock, it reports what `dispatch` returned."""
         if failed is not None:
             self.hand_over([each for each in failed[1:] if has_started(each)], failed[1:])
-            if not isinstance(failed[0], Exception) and is_main_thread():
+            if not isinstance(failed[0], (Exception, type(None))) and is_main_thread():
                 raise failed[0]
         return 0
 
@@ -318,81 +434,169 @@ cdef class Scheduler:
         for request in batch:
             request.options, request.is_returning = None, request.has_caller
             self.batcher.returning += request.has_caller
-            self.batcher.load -= not request.has_caller
+            self.batcher.load -= not request.has_caller and not request.is_bulk
         return 0
 
     cdef int hand_over(self, list started, list batch) except -1:
         """Gives the outcomes to the callers. Until then, the program must not end."""
+        cdef Py_ssize_t submitted = 0
         deliver(started)
-        with self.lock:
-            self.submitted -= sum([(<Request>request).is_submitted for request in batch])
+        for request in batch:
+            submitted += (<Request>request).is_submitted
+        if submitted:
+            with self.lock:
+                self.submitted -= submitted
         return 0
 
-    def work(self, Slot slot, Worker worker):
-        try:
-            entries.unbind_thread()  # it may have inherited a GPU, or an update
-        except errors.ThreadCtxError:
-            pass  # each call binds for itself, and reports a GPU that has failed
-        become_worker()
-        contextvars.Context().run(self.keep_serving, slot, worker)
-
-    def keep_serving(self, Slot slot, Worker worker):
-        cdef size_t me = this_ident()
-        cdef bint is_due = False
-        while True:
+    def keep_time(self, Worker worker):
+        while not worker.is_retired:
             with self.lock:
-                if slot.worker is not worker:
-                    return
-                failed = None
-                if self.timer is worker and (is_due or worker.batch is not None):
-                    self.timer = None
-                    failed = self.dispatch()
+                worker.is_asleep = False
+                late = self.take_late()
+                failed = self.dispatch()
+                worker.is_asleep = not (self.queue.size or self.raw_queue.size)
+                timeout = 0 if worker.is_asleep else self.batcher.patience
+            self.finish([None, *late])
+            self.finish(failed)
+            if late:
+                self.go_on(0)
+            late = failed = None
+            worker.wake.wait(timeout)
+
+    cdef list take_late(self):
+        cdef Request request
+        cdef list late = []
+        while self.by_age:
+            request = self.by_age[0]
+            if request.call is not None and not request.siblings:  # or it has started
+                if now() - request.arrived < self.queue_timeout:
+                    break
+                if request.group is not None:
+                    late.append(request)
+                elif request.call.is_raw:
+                    break  # it is being preprocessed, and will be back
+            self.by_age.popleft()
+        self.meter.rejected += len(late)
+        return self.fail(late, errors.PoolFullError, TOO_LATE.format(self.queue_timeout))
+
+    def keep_serving(self, Worker worker, Slot slot):
+        cdef size_t me = this_ident()
+        while True:
+            while worker.pinned:
+                self.serve_pinned(slot, worker.pinned.popleft())
+            with self.lock:
                 batch, worker.batch, worker.is_asleep = worker.batch, None, worker.batch is None
-                timeout = self.batcher.patience if self.timer is worker else 0
                 if batch is not None:
                     slot.assignee = me
                     self.threads.append(me)
-            self.finish(failed)
-            is_due = batch is None and not worker.wake.wait(timeout)
             if batch is not None:
-                self.serve(slot, batch)
+                self.preprocess(batch) if slot is self.preprocessor else self.serve(slot, batch)
                 batch = None
                 self.go_on(me)
+            elif worker.is_retired:
+                return
+            else:
+                worker.wake.wait(0)
+
+    cdef int serve_pinned(self, Slot slot, Request request) except -1:
+        with self.lock:
+            self.threads.append(this_ident())
+        self.run_batch(slot, request.function, [request], None)
+        deliver([request])
+        return self.go_on(this_ident())
+
+    cdef int preprocess(self, list batch) except -1:
+        cdef Request request
+        cdef list bad = []
+        self.run_batch(self.preprocessor, self.backend.preprocess, batch, None)
+        for request in batch:
+            if request.error is None:
+                call, request.value = request.value, None
+                request.set_call(call, self.joins)
+        with self.lock:
+            self.preprocessor.users -= 1
+            for request in batch:
+                request.options = self.slots
+                bad.append(request) if request.error is not None else self.queue.add(request)
+            self.meter.errors += len(bad)
+            self.settle(bad)
+        return self.finish([None, *bad])
 
     cdef int serve(self, Slot slot, list batch) except -1:
         cdef Request request
-        cdef double began = time.monotonic()
-        started = [request for request in batch if has_started(request)]
-        reason = self.run_joined(slot, started) if len(started) > 1 else ""
-        for request in started if reason is not None else ():
-            try:
-                request.value = request.context.run(self.use, slot, self.run, (request.call,))[0]
-            except BaseException as error:
-                request.error, reason = error, ""
+        cdef Call call = (<Request>batch[0]).call
+        cdef double began = now(), seconds
+        cdef Py_ssize_t failures = 0
+        cdef list reasons = [], started = [request for request in batch if has_started(request)]
+        if started:
+            self.run_batch(slot, self.run, started, reasons)
+        if len(started) == 1 and self.joins and (<Request>started[0]).has_waited:
+            reasons.append(call.skip_reason or NO_MATCH)
+        seconds = now() - began
+        for request in started:
+            failures += request.error is not None
+        if failures and failures == len(started):
+            self.note_failure(slot, request.error)
+        elif started and len(self.replicas.usages) > 1:
+            self.outcomes.succeeded(slot.device, seconds)
         with self.lock:
-            if reason:
-                self.reasons[reason] = self.reasons.get(reason, 0) + len(started)
-            self.batcher.note_duration(time.monotonic() - began)
-            call = (<Request>batch[0]).call
+            for reason in reasons:
+                self.meter.note_alone(reason)
+            for request in started:
+                self.meter.waits.add(began - request.arrived)
+            self.meter.errors += failures
+            self.batcher.note_duration(seconds)
             self.unassign(slot, call)
-            self.count(slot, call, len(started))
+            self.count(slot, call, len(started), seconds)
             self.settle(batch)
+            while self.by_age and (<Request>self.by_age[0]).call is None:
+                self.by_age.popleft()
             failed = self.dispatch()
         self.hand_over(started, batch)
         self.batcher.batches_per_gpu = self.backend.batches_per_gpu
         return self.finish(failed)
 
-    cdef object run_joined(self, Slot slot, list batch):
-        """Returns why the calls must run apart, or None once each has its result."""
-        cdef Request request
+    cdef int run_batch(self, Slot slot, function, list batch, list reasons) except -1:
+        """Gives each request its value or error. `reasons` gets why any of them ran alone."""
+        cdef Request request = batch[0]
+        cdef bint halves = True
         try:
-            results = self.use(slot, self.row_check.run, [request.call for request in batch])
-        except NotJoined as refusal:
-            return str(refusal)
-        except BaseException:
-            return FAILS_JOINED
-        for request, result in zip(batch, results):
-            request.value = result
+            if self.sticky is not None and request.function is None:
+                raise copy.copy(self.sticky)
+            if len(batch) == 1:
+                request.value = request.context.run(self.use, slot, function, (request.call,))[0]
+                return 0
+            results = self.use(slot, function, [request.call for request in batch])
+            for request, result in zip(batch, results):
+                request.value = result
+            return 0
+        except BaseException as error:
+            if not isinstance(error, NotJoined):
+                self.notice_sticky_error(slot)
+            if len(batch) == 1:
+                request.error = error
+                return 0
+            reason = error.args[0] if isinstance(error, NotJoined) else FAILED_JOINED
+            halves = not isinstance(error, NotJoined) or error.halves
+        middle = len(batch) // 2
+        for part in (batch[:middle], batch[middle:]) if halves else [[each] for each in batch]:
+            self.run_batch(slot, function, part, reasons)
+            if len(part) == 1 and reasons is not None:
+                reasons.append(reason)
+        return 0
+
+    cdef int note_failure(self, Slot slot, error) except -1:
+        self.notice_sticky_error(slot)
+        if self.sticky is None and len(self.replicas.usages) > 1:
+            slot.rests_until = now() + self.outcomes.failed(slot.device, error)
+        return 0
+
+    cdef int notice_sticky_error(self, Slot slot) except -1:
+        if self.sticky is None and slot.device is not None:
+            if (error := sticky_error(gpu_context(slot.device))) is not None:
+                health.set_aside(slot.device, error, for_good=True)
+                self.sticky = error
+        return 0
 
     cdef int go_on(self, size_t leaving) except -1:
         """A replica may be free, or the last call of a closed pool may have ended."""
@@ -407,52 +611,81 @@ cdef class Scheduler:
                 self.free_if_idle()
 
     def close(self, bint wait):
-        """It does not wait if the pool needs this thread, as in a replica or a signal handler."""
+        """It does not wait if the pool needs this thread, as in a replica or a signal handler.
+
+        Nor does it wait for a stream, which this thread may be the one to read.
+        """
         if self.lock._is_owned():  # the collector has run a handler in the middle of a change
             self.is_closed = True
             return False
         with self.lock:
             self.is_closed = True
-            wait = wait and this_ident() not in self.threads and not holds(self.reading)
+            wait = wait and not self.needs(this_ident()) and not holds(self.reading)
         self.free_if_idle()
+        while wait and not self.unfinished.acquire(timeout=0.1):
+            wait = not (self.streams and self.streams.are_idle())
         if wait:
-            with self.unfinished:
-                pass
+            self.unfinished.release()
+            for worker in self.workers:
+                worker.join()
         return wait
 
     cdef int free_if_idle(self) except -1:
         cdef Slot slot
         cdef size_t me = this_ident()
         with self.lock:
-            if self.queue.size or self.replicas.busy or self.threads or self.backend is None:
+            if self.queue.size or self.raw_queue.size or self.preprocessor.users:
+                return 0
+            if self.replicas.busy or self.threads or self.backend is None:
                 return 0
             backend, replicas = self.backend, [slot.replica for slot in self.slots]
             self.backend = self.run = self.reading = None
             self.threads.append(me)
+            self.retire_workers()
             for slot in self.slots:
-                worker, slot.worker, slot.replica, slot.access = slot.worker, None, None, None
-                if worker is not None:
-                    (<Worker>worker).rouse()
+                slot.replica = slot.access = None
         try:
-            backend.free(replicas)
+            backend.stop()
+            if self.sticky is None:  # or its GPU can free nothing
+                backend.free(replicas)
         finally:
             self.threads.remove(me)
             self.unfinished.release()
         return 0
 
+    cdef int retire_workers(self) except -1:
+        for slot in [*self.slots, self.preprocessor]:
+            (<Slot>slot).worker = None
+        self.timer = None
+        for worker in self.workers:
+            (<Worker>worker).retire()
+        return 0
+
+    def stop_for_exit(self):
+        """A thread that is inside a library when Python ends may abort the process."""
+        if self.submitted:
+            self.close(True)
+        with self.lock:
+            backend, workers, self.has_own_threads = self.backend, self.workers[:], False
+            self.retire_workers()
+        deadline = now() + EXIT_PATIENCE
+        for worker in workers:
+            worker.join(max(deadline - now(), 0))
+        if backend is not None:
+            backend.stop()
+
     def stats(self):
         usages = self.replicas.usages.copy()
-        return {
-            "calls": self.calls,
-            "batches": self.batches,
-            "waiting": self.queue.size,
+        return self.meter.totals() | {
+            "waiting": self.queue.size + self.raw_queue.size,
             "devices": {gpu: (<Usage>usages[gpu]).calls for gpu in usages if gpu is not None},
-            "not_batched_because": dict(self.reasons),
         }
 
 
 cdef bint has_started(Request request) except -1:
     """False if its future was cancelled just as it left the queue."""
+    if request.siblings is not None and not request.siblings and request.error is None:
+        request.siblings.append(None)
     return request.future is None or request.future._start()
 
 
@@ -465,12 +698,10 @@ def start_all_afresh():
         scheduler.start_afresh()
 
 
-def finish_submitted_calls():
-    cdef Scheduler scheduler
+def stop_all_for_exit():
     for scheduler in list(schedulers):
-        if scheduler.submitted:
-            scheduler.close(True)
+        scheduler.stop_for_exit()
 
 
 os.register_at_fork(after_in_child=start_all_afresh)
-atexit.register(finish_submitted_calls)
+atexit.register(stop_all_for_exit)

@@ -6,6 +6,7 @@ from libc.errno cimport EINTR, errno
 from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
 
 import _thread
+import os
 import threading
 
 cdef extern from "semaphore.h" nogil:
@@ -18,9 +19,22 @@ cdef extern from "gil_spin.h" nogil:
     bint gil_reserve()
     void gil_note_taken()
     void gil_note_dropped()
+    void gil_become_next()
+    void gil_stop_being_next()
+    long long gil_now()
     bint gil_is_worker
 
+cdef extern from "Python.h":
+    unsigned long PyThread_get_thread_ident()
+
+cdef Py_ssize_t AWAKE = 8  # enough that the next caller is always ready, though waking one is slow
 cdef object BuiltinFunction = type(len)
+cdef unsigned long main_thread = threading.main_thread().ident
+
+
+cdef double now() noexcept:
+    """As `time.monotonic`."""
+    return gil_now() * 1e-9
 
 
 cdef void become_worker() noexcept:
@@ -80,3 +94,44 @@ cdef class Signal:
             if error == EINTR:
                 PyErr_CheckSignals()
         return not error
+
+    cdef int wait_in_turn(self) except -1:
+        """Waits for the one `post` that will come, and may then wake another thread."""
+        if self.green is not None or PyThread_get_thread_ident() == main_thread:
+            return self.wait(0)  # no other thread may rely on one that can be interrupted
+        self.waits_in_turn = True
+        with nogil:
+            dropped_gil()
+            while sem_wait(&self.semaphore):
+                pass
+            gil_become_next()
+            if self.follower is not None:
+                sem_post(&self.follower.semaphore)  # slow, so done while another has the GIL
+            is_reserved = before_gil()
+            gil_stop_being_next()
+        after_gil(is_reserved)
+        return 0
+
+
+cdef int post_all(list signals) except -1:
+    """Wakes a few, and each wakes another as its turn comes. A crowd would fight over the GIL."""
+    cdef Signal signal
+    cdef list in_turn = [], at_once = []
+    for signal in signals:
+        if signal.waits_in_turn:
+            in_turn.append(signal)
+            if len(in_turn) > AWAKE:
+                (<Signal>in_turn[-1 - AWAKE]).follower = signal
+                continue
+        at_once.append(signal)
+    for signal in at_once:
+        signal.post()
+    return 0
+
+
+def note_main_thread():
+    global main_thread
+    main_thread = PyThread_get_thread_ident()
+
+
+os.register_at_fork(after_in_child=note_main_thread)

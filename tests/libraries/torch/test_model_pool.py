@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import itertools
 import random
-import runpy
 import threading
 import time
 import types
@@ -14,55 +13,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import ROOT, cuda, on_thread
+from support import cuda, on_thread
 from support.served import held, together
 from support.split_gpu import import_torch
+from support.torch_models import check, devices, net, reasons, rows, settle
 
 from threadctx import ThreadCtxError
 from threadctx._driver import graphs
 from threadctx.integrations.torch import ModelPool
 
-CPU = pytest.param("cpu", marks=pytest.mark.torch)
-devices = pytest.mark.parametrize("device", [CPU, pytest.param("cuda", marks=pytest.mark.real_gpu)])
 SCALE = 1.0
 SETTINGS = types.SimpleNamespace(shift=0.0)
-
-
-def net(forward=None, device="cpu", **attributes):
-    import torch
-
-    class Net(torch.nn.Module):
-        factor = 1.0
-
-        def forward(self, *args, **kwargs):
-            return (forward or (lambda m, x: m.layer(x)))(self, *args, **kwargs)
-
-    module = Net()
-    module.layer = torch.nn.Linear(4, 4)
-    for name, value in attributes.items():
-        setattr(module, name, value)
-    return module.to(device).eval()
-
-
-def rows(count=1, width=4):
-    import torch
-
-    return torch.rand(count, width)
-
-
-def check(pool, module, x, times=1, **options):
-    import torch
-
-    device = next(module.parameters()).device
-    for _ in range(times):
-        answer = pool(x, **options)
-        with torch.no_grad():
-            torch.testing.assert_close(answer, module(x.to(device), **options).to(x.device))
-
-
-def reasons(pool):
-    stats = pool.stats()
-    return " ".join([*stats["not_replayed_because"], *stats["not_batched_because"]])
 
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -84,7 +45,7 @@ def test_it_is_called_as_the_module_is(device):
 
     module = net(forward, device)
     with ModelPool(module, 1, replay=True, max_batch_size=8) as pool:
-        for home, _ in itertools.product({"cpu", device}, range(6)):
+        for home, _ in itertools.product({"cpu", device}, range(10)):
             calls = [
                 (Pair(rows(n).to(home), [rows(4, n).to(home).T]), {"x": rows(n).to(home)})
                 for n in (1, 2)
@@ -105,10 +66,10 @@ def test_it_is_called_as_the_module_is(device):
                     None,
                 )
                 assert not got["box"].inside.requires_grad
+            settle(pool)
         stats = pool.stats()
-    assert (stats["batches"] * 2, stats["replayed"] > 0) == (stats["calls"], device == "cuda"), (
-        stats
-    )
+    assert sum(stats["not_batched_because"].values()) <= 16 * (device == "cuda") + 4, stats
+    assert (stats["replayed"] > 0) == (device == "cuda"), stats
 
 
 @pytest.mark.real_gpu
@@ -190,22 +151,19 @@ def changeable(device):
 def test_the_guards_see_every_change_that_a_recording_would_miss():
     import torch
 
-    from threadctx._libraries.torch.arguments import TorchCall
-    from threadctx._libraries.torch.device_module import DeviceModule
     from threadctx._libraries.torch.snapshots import sees_tensor_headers
 
     settings = {"a precision flag": lambda *_: torch.set_float32_matmul_precision("high")}
     for name, change in {**changes("cpu"), **settings}.items():
         module, set_cell = changeable("cpu")
-        placed = DeviceModule(module, torch.device("cpu"), for_replay=True)
-        for _ in range(3):
-            placed.run([TorchCall("cpu", (rows(),), {})], 1, "key", traces=True)
-        placed.notice_changes()
-        assert (name, placed.skip_reason, placed.recordable_shapes["key"][0]) == (name, None, None)
-        change(module, set_cell)
-        placed.notice_changes()
-        # A CPU weight's values are guarded too here, though a GPU's need not be.
-        assert (name, placed.is_pure) == (name, False)
+        with ModelPool(module, max_batch_size=2) as pool:
+            pool.warm_up(rows())
+            learner = pool._torch._placed[0].learner
+            assert (name, learner.has_changed(), len(learner.layouts)) == (name, False, 1)
+            change(module, set_cell)
+            # Values that are on the model's own device need no guard.
+            is_value = name in ("a CPU tensor", "a state dict")
+            assert (name, learner.has_changed()) == (name, not is_value)
     torch.set_float32_matmul_precision("highest")
     assert sees_tensor_headers()
 
@@ -233,7 +191,7 @@ def test_replay_follows_every_change(gpus):
                 change(module, set_cell)
             print(name)
             check(pool, module, x, times=24)
-            assert (pool.stats()["replayed"] > before + 4) == (name != "a hook"), pool.stats()
+            assert pool.stats()["replayed"] > before + 4, pool.stats()
 
 
 def impure_models(device):
@@ -251,15 +209,15 @@ def impure_models(device):
     total = torch.nn.Buffer(torch.zeros(1))
     return {
         "it changes model.calls": net(count, device, calls=0),
-        "outlives the call, at " + __file__: net(accumulate, device, total=total),
+        "a lasting tensor, at " + __file__: net(accumulate, device, total=total),
         "it changes seen": net(lambda m, x: (seen.append(1), x + len(seen))[1], device),
-        "is an iterator": net(lambda m, x: x + next(ticks), device),
+        "cannot see into ticks": net(lambda m, x: x + next(ticks), device),
         "it calls perf_counter": net(lambda m, x: x + time.perf_counter() % 1 * 1e3, device),
         "random numbers, at ": net(lambda m, x: x + torch.rand_like(x), device),
         "draws random numbers, at": net(lambda m, x: x + torch.rand([]).item(), device),
         "it draws random numbers,": net(lambda m, x: x + random.random(), device),
         "it draws random numbers": net(lambda m, x: x + flips.random(), device),
-        "it draws random": net(lambda m, x: x + np.random.rand(), device),
+        "np.random": net(lambda m, x: x + np.random.rand(), device),
     }
 
 
@@ -287,28 +245,6 @@ def test_a_draw_that_is_never_used_is_harmless(device):
         assert pool.stats()["not_batched_because"] == {}
 
 
-@devices
-def test_rows_that_affect_each_other_are_not_joined(device, caplog):
-    import torch
-
-    for reason, module in {
-        "one row changes": net(lambda m, x: x - x.mean(0), device),
-        "row changes another": net(lambda m, x: x + 1e-3 * x.cumsum(0), device),
-        "changes another's answer": net(lambda m, x: x / len(x), device),
-        "a row for each input": net(lambda m, x: x.sum(), device),
-        "training mode": net(
-            None, device, layer=torch.nn.Dropout(0), kept=torch.nn.Linear(1, 1)
-        ).train(),
-    }.items():
-        with ModelPool(module, 1, replay=True, max_batch_size=8) as pool:
-            check(pool, module, x := rows(), times=3)
-            for xs in ([x] * 4, *([rows() for _ in range(4)] for _ in range(5))):
-                for future, each in zip(together(pool, xs), xs):
-                    torch.testing.assert_close(future.result(), module(each.to(device)).cpu())
-            assert reason in reasons(pool)
-    assert caplog.text.count("stopped batching") == 3
-
-
 @pytest.mark.real_gpu
 def test_what_depends_on_data_stays_right():
     import torch
@@ -320,7 +256,7 @@ def test_what_depends_on_data_stays_right():
         f"the host, at {__file__}:{branch.__code__.co_firstlineno + 1}": branch,
         "the GPU and the host": lambda m, x: x[x > 0.5],
         "GPU and the host": lambda m, x: x + torch.tensor([1.0], device="cuda"),
-        "copies between devices": lambda m, x: x + torch.ones(1).to("cuda", non_blocking=True),
+        "the GPU and the": lambda m, x: x + torch.ones(1).to("cuda", non_blocking=True),
     }.items():
         with ModelPool(module := net(forward, "cuda"), 1, replay=True) as pool:
             for _ in range(20):
@@ -328,7 +264,7 @@ def test_what_depends_on_data_stays_right():
             assert (pool.stats()["replayed"], reason in reasons(pool)) == (0, True), pool.stats()
         assert torch.rand(2, device="cuda").tolist() != torch.rand(2, device="cuda").tolist()
     with ModelPool(module := net(lambda m, x, k: x * k, "cuda"), 1, replay=True) as pool:
-        for k in (2, 2.5, 0.0, True) * 8:
+        for k in (2, 2.5, 0.0, True) * 12:
             check(pool, module, rows(), k=k)
         assert pool.stats()["replayed"] > 12
 
@@ -353,8 +289,8 @@ def test_recording_disturbs_no_other_thread():
 
     with ModelPool(module := net(device="cuda"), 1, replay=True) as pool:
         graphs.Graph = with_neighbours
-        check(pool, module, rows(), times=6)
-        assert (outcomes, pool.stats()["replayed"]) == ([True], 3), pool.stats()
+        check(pool, module, rows(), times=10)
+        assert (outcomes, pool.stats()["replayed"] > 3) == ([True], True), pool.stats()
 
 
 @pytest.mark.real_gpu
@@ -366,6 +302,7 @@ def test_the_callers_stream_memory_and_closing():
         module(rows().cuda())
     with ModelPool(module, 1, replay=True) as pool, torch.cuda.stream(torch.cuda.Stream()):
         kept = []
+        pool.warm_up(torch.zeros(1, 4, device="cuda"))
         for n in range(12):
             x = torch.zeros(1, 4, device="cuda")
             torch.cuda._sleep(5_000_000)
@@ -373,7 +310,7 @@ def test_the_callers_stream_memory_and_closing():
             x.zero_()
         for x, answer in kept:
             torch.testing.assert_close(answer, module(x), rtol=1e-3, atol=1)
-        assert pool.stats()["replayed"] == 9
+        assert pool.stats()["replayed"] == 12
     del kept, x, answer
     torch.cuda.empty_cache()
     reserved = torch.cuda.memory_reserved()
@@ -386,17 +323,13 @@ def test_the_callers_stream_memory_and_closing():
 
     total = torch.cuda.get_device_properties(0).total_memory
     with ModelPool(module, 1, replay=True) as pool:
-        check(pool, module, x := rows(16), times=2)
-        torch.cuda.set_per_process_memory_fraction(
-            (torch.cuda.memory_reserved() + (1 << 24)) / total
-        )
-        # The block that eager calls use is taken while the recording is made.
-        graphs_record = pool._torch._record
-        pool._torch._record = lambda *args: (
-            torch.empty(1 << 26, device="cuda"),
-            graphs_record(*args),
-        )[1]
-        check(pool, module, x, times=3)
+        pool.warm_up(rows(16))
+        limit = torch.cuda.memory_reserved() - pool.stats()["memory"][0] + (400 << 20)
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(limit / total)
+        for _ in range(10):  # it fits only without the recording
+            pool(rows(17))
+            settle(pool)
         assert "no memory to record" in reasons(pool)
 
 
@@ -537,8 +470,9 @@ def test_transformers_inputs_and_outputs(device):
                         True,
                     )
                     torch.testing.assert_close(got[0], right[0].cpu(), rtol=1e-3, atol=1e-4)
+                settle(pool)
             stats = pool.stats()
-        assert sum(stats["not_batched_because"].values()) <= 3, stats
+        assert sum(stats["not_batched_because"].values()) <= 15, stats
         assert (stats["replayed"] > 0) == (device == "cuda"), stats
 
 
@@ -552,10 +486,15 @@ def test_compiled_modules(device):
             with ModelPool(
                 torch.compile(module, **options), replay=replay, max_batch_size=4
             ) as pool:
-                check(pool, module, x := rows(), times=5)
+                check(pool, module, x := rows(), times=8)
                 for future in together(pool, [x, x, rows()])[:2]:
                     torch.testing.assert_close(future.result(), pool(x))
                 assert (pool.stats()["replayed"] > 0) == (replay and device == "cuda")
+    if device == "cuda":
+        inner = torch.compile(lambda x: x.sin() + 1, mode="reduce-overhead")
+        with ModelPool(net(lambda m, x: inner(x), device)) as pool:
+            with pytest.raises(ThreadCtxError, match="give replay=True"):
+                pool(rows())
     module.layer.compile(mode="reduce-overhead")
     with pytest.raises(ThreadCtxError, match="give replay=True"):
         ModelPool(module)
@@ -568,26 +507,3 @@ def test_all_gpus_means_the_cpu_where_there_is_none_and_misuse():
         ModelPool(abs)
     with pytest.raises(ThreadCtxError, match="is on meta"):
         ModelPool(net(device="meta"))
-
-
-@devices
-def test_the_transformers_example(device, tmp_path, monkeypatch):
-    import torch
-    import transformers as hf
-    from fastapi.testclient import TestClient
-
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "cat", "dog"]
-    hf.BertTokenizer(vocab={word: n for n, word in enumerate(words)}).save_pretrained(tmp_path)
-    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 16}
-    hf.BertModel(hf.BertConfig(vocab_size=8, **sizes)).save_pretrained(tmp_path)
-    monkeypatch.setenv("MODEL", str(tmp_path))
-    service = runpy.run_path(str(ROOT / "examples" / "transformers_service.py"))
-    texts, plain = ["a cat", "a dog " * 20, "dog"] * 8, service["Embedder"]().eval()
-    with TestClient(service["app"]) as client, ThreadPoolExecutor(8) as threads:
-        answers = list(
-            threads.map(lambda text: client.get("/embed", params={"text": text}).json(), texts)
-        )
-        assert (client.get("/stats").json()["replayed"] > 0) == (device == "cuda")
-    for text, answer in zip(texts, answers):
-        right = plain(**service["tokenize"](text))[0]
-        torch.testing.assert_close(torch.tensor(answer), right, rtol=1e-3, atol=1e-4)

@@ -1,95 +1,98 @@
-"""Stock models give eager's answers through the pool, and most are replayed."""
+"""Stock models give their own answers through the pool, and most are batched and replayed."""
 
 import pytest
+from support.stock_models import make
+from support.torch_models import joined
 
 from threadctx.integrations.torch import ModelPool
 
-pytestmark = pytest.mark.real_gpu
+pytestmark = pytest.mark.filterwarnings("ignore")
 
-VISION = (
-    "resnet50",
-    "mobilenet_v3_large",
-    "efficientnet_b0",
-    "convnext_tiny",
-    "vit_b_16",
-    "swin_t",
+COMMON = (
+    "bert roberta mpnet deberta-v2 distilbert modernbert",
+    "gpt2 llama qwen3 t5 classifier:llama",
+    "vit clip_vision_model dinov2 swin convnext resnet wav2vec2",
 )
-TEXT = ("bert", "roberta", "deberta-v2", "distilbert", "modernbert", "gpt2", "llama", "t5")
-GROUPS = {
-    "vision": (*VISION, "timm", "clip", "wav2vec2", "densenet121", "regnet_y_400mf"),
-    "text": (*TEXT, "albert", "electra", "qwen2"),
-    "eager": ("faster_rcnn", "mpnet", "padded encoder"),
-}
+ON_A_GPU = (
+    "vision:resnet50 vision:mobilenet_v3_large",
+    "vision:efficientnet_b0 vision:convnext_tiny",
+    "vision:vit_b_16 vision:swin_t timm:vit_small_patch16_224 clip_vision_model wav2vec2",
+    "bert roberta deberta-v2 distilbert modernbert gpt2 llama t5",
+)
+MORE = (
+    "xlm-roberta albert electra roformer ernie gpt_neox opt clip_text_model lora:bert lora:llama",
+    "qwen2 qwen3 mistral phi3 gemma2 classifier:llama classifier:bert",
+    "vit dinov2 siglip_vision_model beit hubert swin",
+    "vision:densenet121 vision:regnet_y_400mf vision:shufflenet_v2_x0_5 timm:mobilevit_xxs",
+)
+REFUSED = "detection:fasterrcnn_mobilenet_v3_large_320_fpn,padded encoder,mpnet,mixtral,bloom"
 
 
-def make(name):
-    """The model, and a function that makes keyword arguments for it."""
-    import timm
-    import torch
-    import torchvision.models as vision
-    import transformers as hf
-
-    def image(key):
-        return lambda: {key: torch.rand(1, 3, 224, 224)}
-
-    def text():
-        mask = torch.arange(32) < torch.randint(8, 32, ())
-        return {"input_ids": torch.randint(5, 900, (1, 32)), "attention_mask": mask.long()[None]}
-
-    def padded():
-        return {
-            "src": torch.rand(1, 32, 128),
-            "src_key_padding_mask": text()["attention_mask"] == 0,
-        }
-
-    if name == "timm":
-        return timm.create_model("vit_small_patch16_224"), image("x")
-    if name == "clip":
-        return hf.CLIPVisionModel(hf.CLIPVisionConfig(num_hidden_layers=2)), image("pixel_values")
-    if name == "t5":
-        return hf.T5EncoderModel(hf.T5Config(num_layers=2)), text
-    if name == "faster_rcnn":
-        return vision.detection.fasterrcnn_mobilenet_v3_large_320_fpn(weights_backbone=None), image(
-            "images"
-        )
-    if name == "padded encoder":
-        layer = torch.nn.TransformerEncoderLayer(128, 4, batch_first=True)
-        return torch.nn.TransformerEncoder(layer, 2), padded
-    if hasattr(vision, name):
-        return getattr(vision, name)(), image("x")
-    small = {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 8}
-    sizes = {**small, "num_key_value_heads": 8} if name in ("llama", "qwen2") else {}
-    config = hf.AutoConfig.for_model(
-        name, num_hidden_layers=2, **(small if name == "albert" else sizes)
-    )
-    sound = lambda: {"input_values": torch.rand(1, 16000)}  # noqa: E731
-    return hf.AutoModel.from_config(config), sound if name == "wav2vec2" else text
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("group", GROUPS)
-def test_stock_models(group):
+def serve(name, device, dtype="float32", head=None):
+    """Checks the answers. Returns why its calls are not batched or replayed, or None."""
     import torch
 
     from threadctx._libraries.torch.trees import Tree
 
-    not_replayed = {}
-    for name in GROUPS[group]:
-        model, sample = make(name)
-        model.cuda().eval().requires_grad_(False)
-        for weight in model.parameters():
-            if not weight.any():
-                weight.normal_(0, 0.02)
-        with ModelPool(model, 1, replay=True) as pool:
-            for _ in range(9):
-                inputs = sample()
-                got, right = pool(**inputs), model(**{k: v.cuda() for k, v in inputs.items()})
-                pairs = list(zip(Tree(got, True).leaves, Tree(right, True).leaves, strict=True))
-                assert (type(got), bool(pairs)) == (type(right), True)
-                for ours, theirs in pairs:
-                    slack = 2e-3 * theirs.abs().max().item() if theirs.numel() else 0
-                    torch.testing.assert_close(ours, theirs.cpu(), rtol=0, atol=slack)
-            print(name, stats := pool.stats())
-        if not stats["replayed"]:
-            not_replayed[name] = stats["not_replayed_because"]
-    assert group == "eager" or not_replayed == {}
+    class WithHead(torch.nn.Module):
+        def forward(self, **inputs):
+            first = Tree(self.model(**inputs), True).leaves[0]
+            return first, first.argmax(-1), first.topk(2).indices
+
+    def sample():
+        return {key: x.to(dtype) if x.is_floating_point() else x for key, x in inputs().items()}
+
+    torch.manual_seed(0)
+    (model, inputs), dtype = make(name), getattr(torch, dtype)
+    for weight in model.requires_grad_(False).parameters():
+        if not weight.any():
+            weight.normal_(0, 0.02)
+    if head:
+        model, inner = WithHead(), model
+        model.model = inner
+    model.to(device, dtype).eval()
+    with ModelPool(model, 1, replay=True, max_batch_size=2) as pool:
+        pool.warm_up(**sample())
+        calls, before = [sample() for _ in range(4)], pool.stats()
+        answers, alone = joined(pool, calls)
+        stats = pool.stats()
+    for got, call in zip(answers, calls):
+        right = model(**{key: x.to(device) for key, x in call.items()})
+        pairs = list(zip(Tree(got, True).leaves, Tree(right, True).leaves, strict=True))
+        assert (type(got), bool(pairs)) == (type(right), True)
+        for ours, theirs in pairs[:1] if head else pairs:
+            scale = theirs.abs().max().item() if theirs.numel() else 0
+            slack = max(3e-3, 16 * torch.finfo(dtype).eps) * scale
+            torch.testing.assert_close(ours, theirs.cpu(), rtol=0, atol=slack, msg=name)
+    is_replayed = stats["replayed"] - before["replayed"] == 4 or device == "cpu"
+    why = stats["not_batched_because"], stats["not_replayed_because"]
+    return why if alone or not is_replayed else None
+
+
+def refusals(names, *options):
+    return {name: why for name in names if (why := serve(name, *options))}
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("group", COMMON)
+def test_common_models_are_batched(group):
+    assert refusals(group.split(), "cpu") == {}
+
+
+@pytest.mark.real_gpu
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("group", ON_A_GPU)
+def test_stock_models_are_batched_and_replayed_with_a_ranking_on_top(group, dtype):
+    assert refusals(group.split(), "cuda", dtype, True) == {}
+
+
+@pytest.mark.real_gpu
+@pytest.mark.parametrize("group", MORE)
+def test_more_models(group):
+    assert refusals(group.split(), "cuda") == {}
+
+
+@pytest.mark.real_gpu
+def test_models_that_are_refused_still_give_their_answers():
+    print(found := refusals(REFUSED.split(","), "cuda"))
+    assert "padded encoder" in found

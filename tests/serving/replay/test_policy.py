@@ -1,7 +1,10 @@
 import itertools
 from types import SimpleNamespace
 
-from threadctx._serving.replay.cache import TOO_RARE, GraphCache
+import pytest
+
+from threadctx._serving.replay import cache as cache_module
+from threadctx._serving.replay.cache import TOO_RARE, GraphCache, NotRecorded
 from threadctx._serving.replay.policy import Action, History, Purpose, Safety, decide
 
 
@@ -18,8 +21,8 @@ def test_the_whole_table():
     }
 
 
-def recording(*parts):
-    return SimpleNamespace(memory=parts)
+def recording(*parts, uses=itertools.count()):  # noqa: B008
+    return SimpleNamespace(memory=parts, last_used=next(uses))
 
 
 def part(size):
@@ -31,9 +34,8 @@ def calls_until_recorded(cache, key):
     return 1 + next(n for n, action in enumerate(actions) if action is Action.RECORD)
 
 
-def test_the_third_call_is_recorded_and_checks_do_not_count():
+def test_the_third_call_is_recorded():
     cache = GraphCache(100)
-    assert {cache.action_for("a", Safety.SAFE, Purpose.CHECK) for _ in range(5)} == {Action.RUN}
     assert (cache.skip_reason("a"), calls_until_recorded(cache, "a")) == (TOO_RARE, 3)
     cache.add("a", recording(part(1)))
     assert cache.action_for("a", Safety.SAFE, Purpose.SERVE) is Action.REPLAY
@@ -49,20 +51,21 @@ def test_the_least_recently_used_go_first_and_shared_memory_counts_once():
     cache, shared = GraphCache(100), part(70)
     for key in "abc":
         cache.add(key, recording(part(10), shared))
-    cache.find("a")
+    cache.recordings["a"].last_used = recording().last_used
     cache.add("d", recording(part(10), shared))
-    assert list(cache.recordings) == ["c", "a", "d"]
-    cache.add("huge", recording(part(500)))
-    assert list(cache.recordings) == ["huge"]
+    assert (sorted(cache.recordings), cache.memory()) == (["a", "c", "d"], 100)
+    with pytest.raises(NotRecorded, match="no memory"):
+        cache.add("huge", recording(part(500)))
+    assert len(cache.recordings) == 3
 
 
-def test_drops_double_the_wait_until_a_recording_has_paid():
-    cache, waits = GraphCache(0), []
+def test_drops_double_the_wait_until_a_recording_has_paid(monkeypatch):
+    cache, waits = GraphCache(1), []
     for key in range(10):
         waits.append(calls_until_recorded(cache, key))
         cache.add(key, recording(part(1)))
     assert waits == [3, 3, 6, 12, 24, 48, 96, 192, 256, 256]
-    for _ in range(2048):
-        cache.find(9)
+    later = cache_module.launches() + 2048
+    monkeypatch.setattr(cache_module, "launches", lambda: later)
     cache.keep_newest(0)
     assert calls_until_recorded(cache, "new") == 3

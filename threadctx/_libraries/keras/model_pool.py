@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,6 +26,7 @@ from threadctx._patching.patches import require_supported
 from threadctx._scope import registry
 from threadctx._serving.locks import AccessSet, call_with_access, called_by_pool
 from threadctx._serving.scheduler import Scheduler
+from threadctx._serving.updating import Updating
 
 
 def _batch_size_of(*args: Any, **kwargs: Any) -> tuple[Any, bool]:
@@ -77,12 +79,33 @@ def _prepare(
 ) -> Job:
     size, is_plain = _batch_size_of(*args[1:], **kwargs) if kwargs or args[1:] else (None, True)
     if not (direct and is_plain and args and (arrays := direct.inputs_of(args[0], size))):
-        return whole_job(lambda _: predictor.predict(*args, **kwargs), uses_replica=False)
-    if not direct.is_one_batch(arrays, size):
-        return whole_job(lambda replica: direct.in_batches(replica.function(0), arrays, size))
-    job = backend.job(0, [*arrays, *direct.phase])
-    job.finish = partial(direct.finish, len(arrays[0]))
+        job = whole_job(lambda _: predictor.predict(*args, **kwargs), uses_replica=False)
+    elif not direct.is_one_batch(arrays, size):
+        job = whole_job(lambda replica: direct.in_batches(replica.function(0), arrays, size))
+    else:
+        job = backend.job(0, [*arrays, *direct.phase])
+        job.finish = partial(direct.finish, len(arrays[0]))
+    job.given = args, kwargs
     return job
+
+
+def _predict_function(model: Any) -> Any:
+    """Keras keeps its own after a change of layers, until the model is compiled again."""
+    function = getattr(model, "predict_function", None)
+    if getattr(function, "_threadctx_outputs", model.outputs) is not model.outputs:
+        model.predict_function = None
+    model._make_predict_function()
+    model.predict_function._threadctx_outputs = model.outputs
+    return model.predict_function
+
+
+def _predict_outdated(owner: Any, model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """For a call that has come to copies of layers that the model no longer has."""
+    if (pool := owner()) is not None:
+        pool._follow_layers()
+    with compile_lock:
+        _predict_function(model)
+    return call_with(called_by_pool, True, model.predict, *args, **kwargs)
 
 
 class ModelPool(_Predictor, TheanoPool):
@@ -108,6 +131,8 @@ class ModelPool(_Predictor, TheanoPool):
         replay: bool = False,
         max_batch_size: int | None = None,
         max_waiting: int | None = None,
+        queue_timeout: float | None = None,
+        max_memory: int | str | None = None,
     ) -> None:
         require_supported("keras")
         keras = sys.modules.get("keras")
@@ -121,18 +146,44 @@ class ModelPool(_Predictor, TheanoPool):
                 "predict once before making the pool."
             )
         registry.prepare()
+        limits = max_batch_size, max_waiting, queue_timeout, max_memory
+        self._options = size, devices, private_streams, replay, *limits
+        self._retired: Scheduler | None = None
+        self._build(model)
+
+    def _build(self, model: Any) -> None:
         with compile_lock:
-            model._make_predict_function()
-            function = model.predict_function
-        options = size, devices, private_streams, replay, max_batch_size, max_waiting
-        TheanoPool.__init__(self, [function], *options)
-        (served,) = self._functions
+            outputs, function = model.outputs, _predict_function(model)
+        TheanoPool.__init__(self, [function], *self._options)
+        (served,), backend = self._functions, self._theano
+        backend.model, backend.outputs = model, outputs
+        backend.run_outdated = partial(_predict_outdated, weakref.ref(self), model)
         parts = model, partial(_call_batch, self._scheduler, served), served.access
         super().__init__(*parts)
         direct = DirectPredict(model) if served.access is self._reading else None
-        self._prepare = partial(_prepare, _Predictor(*parts), direct, self._theano)
-        self._trainer = Trainer(model, self._theano.real_calls) if replay else None
+        self._prepare = partial(_prepare, _Predictor(*parts), direct, backend)
+        self._trainer = Trainer(model, backend.real_calls) if self._options[3] else None
         self._state_cells = cells_of(function.function).changed
+
+    def _follow_layers(self) -> None:
+        """The last copies stay until the next change, for the calls that are waiting for them."""
+        if self._model.outputs is not self._theano.outputs:
+            with compile_lock:
+                if self._model.outputs is self._theano.outputs or self._scheduler.is_closed:
+                    return
+                older, self._retired = self._retired, self._scheduler
+                self._build(self._model)
+            if older is not None:
+                older.close(False)
+
+    def _model_view(self) -> Any:
+        self._follow_layers()
+        return super()._model_view()
+
+    def updating(self) -> Updating:
+        """No pool is using the model inside this block, so its weights or layers change as one."""
+        self._follow_layers()
+        return super().updating()
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         """As `Model.predict`. All the batches of an array see the same weights."""
@@ -174,6 +225,7 @@ class ModelPool(_Predictor, TheanoPool):
     @contextmanager
     def session(self) -> Iterator[ModelSession]:
         """Lends the model with recurrent states that are private, and start from its own."""
+        self._follow_layers()
         with self._session() as session:
             # One prediction at a time, so that the batches of two do not interleave on its states.
             access = AccessSet(self._reading.reads.objects, (), [session], for_pool=True)
@@ -186,21 +238,26 @@ class ModelPool(_Predictor, TheanoPool):
 
         With replay, each step of training counts as a call.
         """
-        stats, reasons = super().stats(), Counter[str]()
-        for reason, count in stats["not_replayed_because"].items():
-            reasons[with_layers(reason, self._model)] += count
-        return stats | {"not_replayed_because": dict(reasons)}
+        stats = super().stats()
+        for name in ("not_replayed_because", "not_batched_because"):
+            reasons = Counter[str]()
+            for reason, count in stats[name].items():
+                reasons[with_layers(reason, self._model)] += count
+            stats[name] = dict(reasons)
+        return stats
 
     def close(self) -> None:
         """Finish the calls that have been made, refuse others, and free the GPU's memory."""
         if self._trainer is not None:
             self._trainer.close()
+        if self._retired is not None:
+            self._retired.close(False)
         super().close()
 
     def reset_states(self) -> None:
         """Reset the model's own states. Open sessions keep theirs."""
-        with self.updating():
-            self._model.reset_states()
+        access = AccessSet((), self._updating.changes.objects, for_pool=True)
+        call_with_access(access, self._model.reset_states)
 
 
 class ModelSession(_Predictor):

@@ -1,21 +1,53 @@
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any, Final, final
 
+from threadctx._serving.requests import Call
+
 @final
-class TorchCall:
-    def __init__(self, device_type: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
+class Kind:
+    limits: list[tuple[int, Any]]
+    largest: int
+    sightings: int
+    is_watched: bool
+    is_stateless: bool
+
+@final
+class Layout:
+    pads: Final[tuple[Any, ...]]
+    padding_reason: str | None
+    shortest: int
+    sightings: int
+
+@final
+class TorchCall(Call):
+    args: Final[Any]
+    kwargs: Final[Any]
     spec: Final[Any]
-    key: Final[Hashable | None]
-    layout: Final[Hashable | None]
     home: Final[Any]
     stream: Final[Any]
-    autocast: Final[Any]
-    leaves: Final[list[Any]]
-    rows: Final[int]
-    skip_reason: Final[str | None]
+    settings: Final[tuple[Any, ...]]
+    modes: Final[list[Any] | None]
+    locals: Final[list[tuple[Any, dict[str, Any]]] | None]
+    kind: Final[Kind]
+    layout: Final[Layout]
+    length: Final[int]
+    bucket: Final[int]
     is_mixed: Final[bool]
-    uses_replica: Final[bool]
+    is_item: Final[bool]
+    warmed: list[object]
+    def tensors(self) -> list[Any]: ...
+    def with_tensors(self, tensors: list[Any], length: int) -> TorchCall: ...
+    def is_in_range(self) -> bool: ...
 
-def replay_from_host(
-    launcher: Any, calls: Sequence[TorchCall], spec: Any, dtypes: list[Any]
-) -> list[Any]: ...
+@final
+class Describer:
+    variables: list[ContextVar[Any]]
+    locals: list[Any]
+    def __init__(self, device_type: str, pad: Any, max_rows: int, is_fine: bool) -> None: ...
+    def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TorchCall: ...
+    def raw(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TorchCall: ...
+    def item(self, raw: TorchCall, names: Sequence[str] | None, entries: Any) -> TorchCall: ...
+    def has_state(self) -> bool: ...
+    def bucket_for(self, length: int) -> int: ...
+    def max_rows_for(self, layout: Layout, bucket: int) -> int: ...

@@ -1,287 +1,240 @@
-"""PyTorch's side of the serving pool: each batch goes to a recording, or to the module."""
+"""PyTorch's side of the serving pool: the model on each device, its locks, and its updates."""
 
 from __future__ import annotations
 
 import gc
-import traceback
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from functools import partial
-from itertools import chain
-from typing import Any, Optional
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from threadctx._driver import streams
 from threadctx._errors import ThreadCtxError
-from threadctx._libraries.torch import eager, recording
-from threadctx._libraries.torch.arguments import TorchCall
-from threadctx._libraries.torch.device_module import NOT_TRACED_YET, DeviceModule
-from threadctx._libraries.torch.recording import GraphRecorder, Recording
-from threadctx._libraries.torch.snapshots import compiled_parts
-from threadctx._libraries.torch.tracing import where_raised
-from threadctx._libraries.torch.weight_sync import WeightSync
+from threadctx._libraries.torch import eager, recorder
+from threadctx._libraries.torch.arguments import Describer, TorchCall
+from threadctx._libraries.torch.device_module import DeviceModule, Options
+from threadctx._libraries.torch.entry import Entry
+from threadctx._libraries.torch.guards import Guards
+from threadctx._libraries.torch.weight_sync import NotCopied, WeightSync
+from threadctx._libraries.torch.weight_watch import WeightWatch
+from threadctx._locks import ForkSafeLock
 from threadctx._scope.scope import Binding, gpu_context
-from threadctx._serving.backend import Backend, NotJoined, padded
+from threadctx._serving.backend import Backend
+from threadctx._serving.items import call_or_restore
 from threadctx._serving.locks import AccessSet, ChangeTracker, call_with_access
-from threadctx._serving.replay.cache import (
-    BEING_RECORDED,
-    GraphCache,
-    NotRecorded,
-    budget_on,
-    replay_stats,
-)
-from threadctx._serving.replay.policy import Action, Purpose, Safety
+from threadctx._serving.replay.cache import replay_stats
 
-_Outcome = tuple[list[Any], Optional[str]]  # the results, and why they were not replayed
-
-_MAX_CALLS_TO_WARM = 6
 # A worker takes about as long to copy a row of this many bytes as the GPU takes to use it.
 _LARGE_ROW = 128 << 10
 
-
-def home_of(module: Any) -> Any:
-    found = {tensor.device for tensor in chain(module.parameters(), module.buffers())}
-    gpus = found - {torch.device("cpu")}
-    if len(gpus) > 1 or any(device.type != "cuda" for device in gpus):
-        raise ThreadCtxError(
-            f"ModelPool serves a model that is on one GPU or on the CPU, and this one is on "
-            f"{', '.join(sorted(map(str, found)))}. Move it, or serve it with ReplicaPool."
-        )
-    return gpus.pop() if gpus else torch.device("cpu")
+# For each module and weight, what stands for its values and for its Python in the locks.
+_tokens: Any = WeakIdKeyDictionary()
+_tokens_lock = ForkSafeLock()
 
 
-def servable(module: Any, replay: bool) -> Any:
-    """torch.compile's own CUDA graphs give wrong answers from threads, so ours take their place."""
-    if (replay or _has_own_graphs(module)) and "_orig_mod" in module._modules:
-        module = module._orig_mod
-    if any(map(_has_own_graphs, module.modules())):
-        raise ThreadCtxError(
-            "Part of this model is compiled with torch.compile's CUDA graphs, as in "
-            "mode='reduce-overhead', which give wrong answers from threads. Leave that mode out, "
-            "and give replay=True."
-        )
-    return module
-
-
-def _has_own_graphs(module: Any) -> bool:
-    configs = (part.get_compiler_config() or {} for part in compiled_parts(module))
-    return any(config.get("triton.cudagraphs") for config in configs)
-
-
-class Replica:
-    def __init__(self, placed: DeviceModule) -> None:
-        self.placed, self.epoch = placed, placed.epoch
-        self.cache: GraphCache[Recording] = GraphCache(0)
-        self.recorder: GraphRecorder | None = None
-        self.counts = defaultdict[Optional[str], int](int)  # of calls, by why not replayed
-
-    def larger_recording(self, layout: Hashable, size: int, most: int) -> Recording | None:
-        """More padding costs less than an eager call."""
-        found = (self.cache.find((layout, rows)) for rows in range(size, most + 1))
-        return next(filter(None, found), None)
-
-    def drop_stale_recordings(self) -> None:
-        if self.epoch != self.placed.epoch:
-            self.cache.keep_newest(0)
-            self.recorder, self.epoch = None, self.placed.epoch
+def _tokens_of(module: Any) -> tuple[list[object], list[object]]:
+    """Pools that share any part of a model share that part's."""
+    own = object(), object()
+    with _tokens_lock:
+        parts = [*module.modules(), *module.parameters(), *module.buffers()]
+        found = {own, *(_tokens.setdefault(part, own) for part in parts)}
+    return [values for values, _ in found], [python for _, python in found]
 
 
 class TorchBackend(Backend):
-    needs_row_check = True
+    """A replica is the right to run one batch on a DeviceModule."""
 
     def __init__(
         self,
-        module: Any,
-        home: Any,
-        device_type: str,
+        entry: Entry,
+        devices: set[int | None],
+        preprocess: Callable[[list[Any]], Any] | None,
+        pad: Any,
         replay: bool,
-        max_batch_size: int,
-        spreads: bool,
+        max_rows: int,
+        max_memory: int | None,
     ) -> None:
-        self._module, self._home, self._max_batch_size = module, home, max_batch_size
-        self._skip_reason = recording.skip_reason(device_type) if replay else "replay is off"
-        self.pads = not self._skip_reason
-        self._traces = self.pads or max_batch_size > 1 or spreads
-        self.prepare = partial(TorchCall, device_type)  # type: ignore[method-assign]
-        weights, copies = [None], [None]  # they stand for what an update and a refresh change
-        self.reading = AccessSet([weights], for_pool=True)
-        self.updating = AccessSet((), [weights], for_pool=True, overwrites=True)
-        self._using_copies = AccessSet([copies])
-        self._refreshing = AccessSet([weights], [copies], for_pool=True)
-        self._dirty, self._updates = ChangeTracker([weights]), 0
-        self._weight_sync, self._placed = WeightSync(module, home), list[DeviceModule]()
-        self._replicas: list[Replica] = []
+        kind = "cpu" if None in devices else "cuda"
+        not_replayed = recorder.skip_reason(kind) if replay else "replay is off"
+        self.replays, self._preprocess = not not_replayed, preprocess
+        self.bulk_per_gpu = 4 if self.replays else 0
+        self.describer = Describer(kind, pad, max_rows, self.replays)
+        self.prepare = self.describer.raw if preprocess else self.describer.describe  # type: ignore[method-assign]
+        learns = self.replays or max_rows > 1 or len(devices) > 1
+        self._options: Any = Options(
+            entry, self.describer, max_rows, max_memory, not_replayed, learns
+        )
+        self._has_home = entry.home.index in devices
+        self._weights, self._python = _tokens_of(entry.module)
+        self._copies = object()  # it stands for what a refresh changes
+        self.reading = AccessSet(self._weights, for_pool=True)
+        self.updating = AccessSet((), self._weights, for_pool=True, overwrites=True)
+        self._using_copies = AccessSet([self._copies])
+        self._refreshing = AccessSet(self._weights, [self._copies], for_pool=True)
+        self._dirty, self._lock = ChangeTracker(self._weights), ForkSafeLock()
+        self._weight_sync: WeightSync | None = None
+        self._placed: list[DeviceModule] = []  # the first has the state, if the model has any
         self._counts: list[dict[str | None, int]] = []
+        self._on_one_gpu: str | None = None  # why only the first is used
+        if learns:
+            eager.prepare_transformers()
 
-    @property
-    def version(self) -> int:  # type: ignore[override]
-        return self._updates + sum(placed.epoch for placed in self._placed)
-
-    def make(self, gpu: Binding | None) -> Replica:
-        device = self._home
+    def make(self, gpu: Binding | None) -> DeviceModule:
+        device = home = self._options.entry.home
         if gpu is not None:
             device = torch.device("cpu") if gpu.device is None else torch.device("cuda", gpu.device)
+        if self._has_home and not self._placed:
+            self._add(self._options.entry.module, home, self._python)
         placed = next((each for each in self._placed if each.device == device), None)
-        if placed is None and device == self._home:
-            self._placed.insert(
-                0, placed := DeviceModule(self._module, device, for_replay=self.pads)
+        placed = placed or call_with_access(self._refreshing, self._add_copy, device)
+        placed.recordings.max_lanes += 1
+        return placed
+
+    def _add(self, module: Any, device: Any, python: list[object]) -> DeviceModule:
+        placed = DeviceModule(module, device, self._options, [*self._weights, self._copies], python)
+        self._placed.append(placed)
+        self._counts.append(placed.recordings.counts)
+        return placed
+
+    def _add_copy(self, device: Any) -> DeviceModule:
+        entry = self._options.entry
+        self._weight_sync = self._weight_sync or WeightSync(entry.module, entry.home)
+        self._refresh()
+        module = self._copy_to(device)
+        return self._placed[0] if module is None else self._add(module, device, [object()])
+
+    def _copy_to(self, device: Any) -> Any:
+        assert self._weight_sync is not None
+        try:
+            return self._weight_sync.copy_to(device)
+        except NotCopied as reason:
+            if not self._has_home:
+                raise ThreadCtxError(
+                    f"ModelPool cannot put this model on {device}, since {reason}. Move it there "
+                    "yourself and leave `devices` out, or serve it with ReplicaPool."
+                ) from None
+            self._on_one_gpu = str(reason)
+            return None
+
+    def device_of(self, replica: DeviceModule) -> int | None:
+        return replica.device.index  # type: ignore[no-any-return]
+
+    def preprocess(self, _: None, calls: Sequence[TorchCall]) -> list[TorchCall]:
+        assert self._preprocess is not None
+        found = call_or_restore(self._preprocess, [call.args[0] for call in calls])
+        return self.items_in(found, calls)
+
+    def items_in(self, found: Any, calls: Sequence[TorchCall]) -> list[TorchCall]:
+        names, columns = (
+            (list(found), [*found.values()]) if isinstance(found, Mapping) else (None, [found])
+        )
+        if not columns or any(
+            isinstance(each, (str, set)) or not hasattr(each, "__len__") or len(each) != len(calls)
+            for each in columns
+        ):
+            raise ThreadCtxError(
+                f"preprocess was given a list of {len(calls)}, and returned {found!r:.80}. It must "
+                "return an entry for each item, or a mapping from keywords to such lists."
             )
-        elif placed is None:
-            add = partial(self._weight_sync.add, device, for_replay=self.pads)
-            self._placed.append(placed := call_with_access(self._refreshing, add))
-        self._replicas.append(replica := Replica(placed))
-        self._counts.append(replica.counts)
-        return replica
+        return [self.describer.item(call, names, row) for call, row in zip(calls, zip(*columns))]
 
-    def device_of(self, replica: Replica) -> int | None:
-        return replica.placed.device.index  # type: ignore[no-any-return]
+    def run(self, replica: DeviceModule, calls: Sequence[TorchCall]) -> list[Any]:
+        if self._weight_sync is not None:
+            return self._with_fresh_copies(calls[0], self._run_on_any, replica, calls)  # type: ignore[no-any-return]
+        if self._dirty.any:
+            self._refresh()
+        return replica.quick(calls) or self._run_slowly(replica, calls)
 
-    def run(self, replica: Replica, calls: Sequence[TorchCall]) -> list[Any]:
-        results, reason = self._run_fresh(replica, calls, Purpose.SERVE)
-        replica.counts[reason] += len(calls)
+    def _run_slowly(self, placed: DeviceModule, calls: Sequence[TorchCall]) -> list[Any]:
+        if (call := calls[0]).home == torch.device("cpu") and self.replays and call.key is not None:
+            is_slow_to_copy = sum(each.nbytes for each in call.tensors()) > _LARGE_ROW * call.rows
+            self.batches_per_gpu = 4 if is_slow_to_copy else Backend.batches_per_gpu
+        return placed.run(calls)
+
+    def _needs_first(self, call: TorchCall) -> bool:
+        """State lives in one place, and any kind of call may read what another has changed."""
+        return bool(self._on_one_gpu) or not call.kind.is_stateless or self.describer.has_state()
+
+    def _run_on_any(self, placed: DeviceModule, calls: Sequence[TorchCall]) -> list[Any]:
+        first = self._placed[0]
+        if self._needs_first(calls[0]):
+            placed = first
+        try:
+            return placed.quick(calls) or self._run_slowly(placed, calls)
+        except RuntimeError as error:
+            if placed is first or "same device" not in str(error):
+                raise
+        results = first.run(calls)
+        self._on_one_gpu = "it uses a tensor that stays on one GPU"
         return results
 
-    def rerun(self, replica: Replica, calls: Sequence[TorchCall]) -> list[Any]:
-        return self._run_fresh(replica, calls, Purpose.CHECK)[0]
-
-    def warm_up(self, replica: Replica, calls: Sequence[TorchCall]) -> None:
-        """A model that has state or effects is called as seldom as can be."""
-        for _ in range(_MAX_CALLS_TO_WARM):
-            placed, reason = replica.placed, self._run_fresh(replica, calls, Purpose.WARM_UP)[1]
-            is_learning = self._traces and not placed.is_pure and placed.is_worth_tracing()
-            if reason != NOT_TRACED_YET and not is_learning:
-                return
-
-    def _run_fresh(
-        self, replica: Replica, calls: Sequence[TorchCall], purpose: Purpose
-    ) -> _Outcome:
-        outcome = call_with_access(self._using_copies, self._run, replica, calls, purpose, False)
-        while outcome is None:
+    def _with_fresh_copies(self, call: TorchCall, function: Callable[..., Any], *args: Any) -> Any:
+        """It then takes them as they are, since training may change the model at any time."""
+        assert self._weight_sync is not None
+        is_on_home = self._has_home and self._needs_first(call)
+        if self._dirty.any or (not is_on_home and self._weight_sync.is_stale()):
             call_with_access(self._refreshing, self._refresh)
-            # Take the copies as they are now: a training thread may make them stale at any moment.
-            outcome = call_with_access(self._using_copies, self._run, replica, calls, purpose, True)
-        return outcome
+        return call_with_access(self._using_copies, function, *args)
 
     def _refresh(self) -> None:
-        is_updated = self._dirty.any
-        for placed in self._placed:
-            placed.notice_changes()
-        has_copies = any(placed.module is not self._module for placed in self._placed)
-        if has_copies and (is_updated or self._weight_sync.is_stale()):
-            self._weight_sync.refresh()
-        if is_updated:
-            self._updates += 1
+        with self._lock:
+            is_updated, sync = self._dirty.any, self._weight_sync
+            if sync and (is_updated or sync.is_stale()) and not sync.refresh():
+                for placed in self._placed[self._has_home :]:
+                    placed.use(torch.nn.Module())  # so that the old weights go first
+                    if (module := self._copy_to(placed.device)) is not None:
+                        placed.use(module)
+            for placed in self._placed if is_updated else ():
+                placed.notice_update()
             self._dirty.clear()
-        for placed in self._placed if is_updated else ():
-            placed.notice_update()
-        for replica in self._replicas:  # or idle ones would keep old weights alive
-            replica.drop_stale_recordings()
 
-    def _run(
-        self, replica: Replica, calls: Sequence[TorchCall], purpose: Purpose, is_fresh: bool
-    ) -> _Outcome | None:
-        """None if the copies must be refreshed first."""
-        # A model with state has it in one place.
-        placed, call = replica.placed if self._placed[0].is_stateless else self._placed[0], calls[0]
-        if not is_fresh and (
-            self._dirty.any or (placed.module is not self._module and self._weight_sync.is_stale())
-        ):
-            return None
-        placed.notice_changes()
-        size = call.rows
-        if len(calls) > 1:
-            if placed.skip_reason or placed.snapshot is None or placed.snapshot.is_training:
-                raise NotJoined(placed.skip_reason or "it is in training mode")
-            size = sum([each.rows for each in calls])
-            size = padded(size, self._max_batch_size) if self.pads else size
-        replica.drop_stale_recordings()
-        key, reason = (call.layout, size), self._skip_reason or call.skip_reason
-        if placed is not replica.placed:
-            reason = reason or NOT_TRACED_YET
-        if not reason and placed.is_pure and (found := replica.cache.find(key)):
-            return found.run(calls), None
-        safety = Safety.UNSAFE if reason else Safety.SAFE if placed.is_pure else Safety.UNKNOWN
-        action = replica.cache.action_for(key, safety, purpose)
-        may_pad = action is Action.RUN and safety is Safety.SAFE and len(calls) > 1
-        if may_pad and (larger := replica.larger_recording(*key, self._max_batch_size)):
-            return larger.run(calls), None
-        is_traced = action is Action.RECORD or (self._traces and not placed.is_pure)
-        results = placed.run(calls, size, key, traces=is_traced)
-        reason = self._skip_reason or placed.skip_reason or reason
-        if action is Action.RUN:
-            return results, reason or replica.cache.skip_reason(key)
-        reason = reason or placed.recordable_shapes.get(key, [NOT_TRACED_YET])[0]
-        return results, reason or self._record(replica, calls, size, results)
+    def warm_up(self, replica: DeviceModule, call: TorchCall) -> None:
+        call.warmed = call.warmed or []
+        if self._weight_sync is not None:
+            self._with_fresh_copies(call, self._warm_up, replica, call)
+        else:
+            self._refresh()
+            self._warm_up(replica, call)
 
-    def _record(
-        self, replica: Replica, calls: Sequence[TorchCall], size: int, expected: list[Any]
-    ) -> str:
-        placed, key, cache = replica.placed, (calls[0].layout, size), replica.cache
-        replica.drop_stale_recordings()
-        cache.budget = budget_on(
-            placed.device.index, sum(each.placed is placed for each in self._replicas)
-        )
-        # Recordings share their recorder's memory, which comes free only when all have gone.
-        if (recorder := replica.recorder) is None or recorder.size > cache.budget:
-            recorder = replica.recorder = GraphRecorder(placed.device.index)
-        try:
-            new = recorder.record(placed, calls, size)
-            new.held.append(placed.recordable_shapes.get(key))
-            got = new.run(calls)
-            if not all(
-                self.agree(calls[0], got[at], expected[at], same_kernels=False)
-                for at in {0, len(got) - 1}
-            ):
-                raise NotRecorded("its recording gave another answer")
-        except Exception as error:
-            cache.note_failure(key, reason := _explain(error))
-            traceback.clear_frames(error.__traceback__)
-            if not cache.recordings:
-                replica.recorder = None
-            return reason
-        placed.notice_changes()
-        if replica.epoch == placed.epoch:
-            cache.add(key, new)
-        row_size = sum(leaf.nbytes for leaf in calls[0].leaves) / calls[0].rows
-        is_slow_to_copy = new.is_on_host and row_size > _LARGE_ROW
-        self.batches_per_gpu = 4 if is_slow_to_copy else Backend.batches_per_gpu
-        return BEING_RECORDED
+    def _warm_up(self, placed: DeviceModule, call: TorchCall) -> None:
+        """The replicas of a device come in turn, and the first does the work of all."""
+        for each in dict.fromkeys([self._placed[0], placed]):
+            has_state = self._needs_first(call)
+            if each not in call.warmed and (each is self._placed[0] or not has_state):
+                each.warm_up(call)
+                call.warmed.append(each)
 
-    def have_same_inputs(self, one: TorchCall, other: TorchCall) -> bool:
-        with eager.settings(None, one.home):
-            return all(map(torch.equal, one.leaves, other.leaves))
-
-    def agree(self, call: TorchCall, one: Any, other: Any, *, same_kernels: bool) -> bool:
-        dtypes = {weight.dtype for weight in self._module.parameters()} | {
-            call.autocast or torch.float32
-        }
-        coarsest = max(torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point)
-        with eager.settings(None, call.home):
-            agree = partial(eager.agree, same_kernels=same_kernels)
-            return streams.relaxed(agree, one, other, coarsest, self._placed[0].device.type)
+    def watch(self) -> Callable[[], bool]:
+        """A function that says whether the model has changed since now."""
+        if (options := self._options) is None:
+            return bool
+        module, guards = options.entry.module, Guards()
+        for layer in module.modules():
+            for part in (vars(layer), layer._parameters, layer._buffers, layer._modules):
+                if isinstance(part, dict):
+                    guards.add_dict("a layer", part)
+        weights = WeightWatch([*module.parameters(), *module.buffers()])
+        return lambda: weights.has_changed() or bool(guards.first_change())
 
     def stats(self) -> dict[str, Any]:
-        return replay_stats(self._counts)
+        on_gpus = [each for each in self._placed if each.device.type == "cuda"]
+        stats = {"memory": {each.device.index: each.recordings.memory() for each in on_gpus}}
+        has_state = self.describer.has_state() and "it has state or side effects"
+        if self._weight_sync and (reason := self._on_one_gpu or (len(on_gpus) > 1 and has_state)):
+            return replay_stats(self._counts) | stats | {"on_one_gpu_because": reason}
+        return replay_stats(self._counts) | stats
 
-    def free(self, replicas: list[Replica]) -> None:
+    def stop(self) -> None:
+        for placed in self._placed:
+            placed.thread.stop()
+
+    def free(self, replicas: list[DeviceModule]) -> None:
         gpus = {placed.device.index for placed in self._placed} - {None}
         replicas.clear()
         self._dirty.close()
-        self._replicas, self._placed, self._weight_sync = [], [], WeightSync(None, None)
-        self._module = None
+        self._placed, self._weight_sync, self._options = [], None, None
         if gpus and not torch.cuda._is_in_bad_fork():
             gc.collect()
             with gpu_context(min(gpus)):
                 streams.relaxed(torch.cuda.empty_cache)
-
-
-def _explain(error: Exception) -> str:
-    if isinstance(error, NotRecorded):
-        return str(error)
-    if isinstance(error, torch.cuda.OutOfMemoryError) or getattr(error, "code", None) == 2:
-        return "there was no memory to record it"
-    text = str(error).partition("\n")[0]
-    if "captur" in text:
-        return f"it moves values between the GPU and the host{where_raised(error)}"
-    return f"recording it failed ({text:.120}){where_raised(error)}"

@@ -1,131 +1,346 @@
-"""The model on one device, and what is known of its behaviour."""
+"""The model on one device. It decides how each batch is run: by recordings, joined, or alone."""
 
 from __future__ import annotations
 
+import gc
 import sys
-from collections.abc import Hashable, Sequence
+import traceback
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from threadctx._driver import streams
+from threadctx._errors import ThreadCtxError
 from threadctx._libraries.torch import eager
-from threadctx._libraries.torch.arguments import TorchCall
-from threadctx._libraries.torch.snapshots import Snapshot
-from threadctx._libraries.torch.tracing import Tracer
-from threadctx._libraries.torch.trees import Tree
-from threadctx._locks import ForkSafeLock
+from threadctx._libraries.torch.arguments import Describer, TorchCall
+from threadctx._libraries.torch.entry import OWN_GRAPHS, Entry
+from threadctx._libraries.torch.learning import Learner
+from threadctx._libraries.torch.model_thread import ModelThread
+from threadctx._libraries.torch.proofs import NOT_WATCHED, KnownLayout, NoTrial
+from threadctx._libraries.torch.recordings import Recordings
+from threadctx._libraries.torch.trees import Tree, rebuild
+from threadctx._serving.backend import NotJoined, largest_first, padded
+from threadctx._serving.locks import AccessSet, call_if_free, call_with_access
+from threadctx._serving.replay.cache import BEING_RECORDED, TOO_RARE
+from threadctx._serving.replay.policy import Purpose
 
-NOT_TRACED_YET = "the model was still being traced"
-_MAX_BACKOFF, _MAX_SHAPES = 1024, 4096
+_MAX_WATCHES = 4  # of one call, to see it do nothing but compute
+_RETRY_SECONDS = 0.005
+
+
+class Options(NamedTuple):
+    """`not_replayed` says why nothing is. With `learns`, calls are watched until they are known."""
+
+    entry: Entry
+    describer: Describer
+    max_rows: int
+    max_memory: int | None
+    not_replayed: str | None
+    learns: bool
 
 
 class DeviceModule:
-    """The user's module, or its copy on another GPU. Its Python code runs for one call at a time.
+    """The user's module, or its copy on another GPU. Its Python runs with `reads` and `scratch`."""
 
-    It `is_pure` once a watched call has done nothing but compute. Until then `skip_reason` says why
-    not. `epoch` counts the changes after which nothing that was learnt or recorded holds.
-    """
+    def __init__(
+        self, module: Any, device: Any, options: Options, reads: list[Any], scratch: list[Any]
+    ) -> None:
+        self.device, self._options, self._waiting = device, options, set[object]()
+        self._for_callers = AccessSet(reads, (), scratch, goes_first=True)
+        self._in_background = AccessSet(reads, (), scratch, for_pool=True)
+        self.recordings = Recordings(device, options.max_memory)
+        self.quick = self.recordings.quick
+        self.use(module)
+        self.thread = ModelThread(self._step)
+        self.recordings.wake = self.thread.wake
 
-    def __init__(self, module: Any, device: Any, *, for_replay: bool) -> None:
-        self.module, self.device, self._for_replay = module, device, for_replay
-        self.lock = ForkSafeLock()
-        self.snapshot: Snapshot | None = None
-        self._code: dict[Any, dict[str, Any]] = {}
-        self.epoch = 0
-        self.forget()
-
-    def forget(self) -> None:
-        with self.lock:
-            self.snapshot, self.is_pure, self.is_stateless = None, False, False
-            self.skip_reason: str | None = NOT_TRACED_YET
-            # For each layout and size that was watched: why not to record it, and what it read.
-            self.recordable_shapes: dict[Hashable, tuple[str | None, list[Any]]] = {}
-            self._backoff = self._calls_until_trace = 0
-            self.epoch += 1
-
-    def notice_changes(self) -> None:
-        if (snapshot := self.snapshot) is not None and snapshot.first_change():
-            with self.lock:  # a running call may have changed something, and will put it back
-                if self.snapshot is not None and self.snapshot.first_change():
-                    self.forget()
+    def use(self, module: Any) -> None:
+        options, recordings = self._options, self.recordings
+        recordings.drop_all()
+        learner = Learner(module, self.device, options.describer, recordings.drop_all)
+        learner.function, recordings.fused, self._eager = options.entry.functions(module)
+        if not options.not_replayed:
+            self._eager = learner.function  # or callers would wait for the compiler
+        self.module, self.learner, recordings.learner = module, learner, learner
 
     def notice_update(self) -> None:
-        self._calls_until_trace = 0
+        self.recordings.notice_update()
+        for known in list(self.learner.layouts.values()):
+            known.calls_until_watch = 0
 
-    def is_worth_tracing(self) -> bool:
-        return self._calls_until_trace <= 0
+    def _on_its_thread(self, function: Callable[..., Any], /, *args: Any) -> Any:
+        self._waiting.add(mark := object())
+        try:
+            work = self._for_callers, self._bound, function, *args
+            return self.thread.call(call_with_access, *work)
+        finally:
+            self._waiting.discard(mark)
 
-    def run(
-        self, calls: Sequence[TorchCall], size: int, key: Hashable, *, traces: bool
-    ) -> list[Any]:
-        """With `traces`, it watches the call if there is something to learn, or to clear `key`."""
-        call = calls[0]
-        with eager.settings(call.autocast, self.device, call.home):
+    def _bound(self, function: Callable[..., Any], /, *args: Any) -> Any:
+        with eager.on_default_stream(self.device):
+            if self.device.type != "cuda":
+                return function(*args)
             # An ordinary copy or wait would invalidate a capture that another thread has begun.
-            relaxed = streams.relaxed if self.device.type == "cuda" else _call
-            inputs = relaxed(eager.join, calls, size, self.device)
-            forward = partial(relaxed, eager.forward, self.module, call, inputs)
-            with self.lock:
-                self._calls_until_trace -= 1
-                is_due = (
-                    key not in self.recordable_shapes
-                    if self.is_pure
-                    else self._calls_until_trace < 0
-                )
-                is_free = sys.getprofile() is None or callable(sys.getprofile())
-                result = (
-                    self._trace(forward, key, inputs)
-                    if traces and is_due and is_free
-                    else forward()
-                )
-            return relaxed(eager.split, calls, size, result, self.device)
+            return streams.relaxed(function, *args)
 
-    def _take_snapshot(self) -> Snapshot:
-        is_weight = (lambda tensor: False) if self._for_replay else (lambda tensor: True)
-        return Snapshot(self.module, self._code, is_weight, for_replay=self._for_replay)
+    def _step(self) -> float | None:
+        if not self.recordings.has_work():
+            return None
+        try:
+            is_free = call_if_free(self._in_background, partial(self._bound, self._prepare_one))
+        except ThreadCtxError:  # an update has failed, or the GPU has
+            return None
+        return 0 if is_free else _RETRY_SECONDS
 
-    def _trace(self, forward: Any, key: Hashable, inputs: list[Any]) -> Any:
-        self.notice_changes()
-        before, seen = self.snapshot or self._take_snapshot(), Tracer()
-        states = before.random_state()
-        result = forward() if before.effects or before.is_compiled else seen.watch(forward)
-        seen.note_use(Tree(result, True).leaves)
-        change = before.first_change()
-        effects = (
-            before.effects
-            or seen.effects
-            or (change and f"it changes {change.replace('._modules', '')}")
-        )
-        draws = seen.draws or (
-            "it draws random numbers" if before.random_state() != states else None
-        )
-        is_new = bool(seen.code.keys() - self._code.keys())
-        self._code.update(seen.code)
-        if change:
-            self.recordable_shapes, self.epoch = {}, self.epoch + 1
-        self.snapshot = None if change else self._take_snapshot() if is_new else before
-        if effects or draws:
-            # It may only have filled a cache or logged once, so it is watched again, ever later.
-            self.is_pure, self.is_stateless, self.skip_reason = (
-                False,
-                not (effects or is_new),
-                effects or draws,
-            )
-            self._calls_until_trace, self._backoff = (
-                self._backoff,
-                min(2 * self._backoff + 1, _MAX_BACKOFF),
-            )
-        elif not is_new:  # or the new code's globals had no guards during the call
-            self.is_pure, self.is_stateless, self.skip_reason = True, True, None
-            if len(self.recordable_shapes) >= _MAX_SHAPES:
-                del self.recordable_shapes[next(iter(self.recordable_shapes))]
-            read = [t for t in seen.read.values() if not any(t is each for each in inputs)]
-            self.recordable_shapes[key] = (
-                before.blind_spot or seen.host_copy,
-                read if self._for_replay else [],
-            )
-        return result
+    def _prepare_one(self) -> None:
+        self.learner.notice_changes()
+        self.recordings.prepare_one()
+
+    def run(self, calls: Sequence[TorchCall]) -> list[Any]:
+        call = calls[0]
+        if len(calls) > 1 and not all(each.is_in_range() for each in calls):
+            raise NotJoined("a call in its batch had an index out of range", halves=True)
+        if call.layout is not None:
+            call.layout.sightings += len(calls)
+        if call.key is not None and call.rows > self._options.max_rows > 1:
+            return [self._run_large(call)]
+        results, reason = self._run(calls)
+        self.recordings.count(reason, len(calls))
+        return results
+
+    def _run(self, calls: Sequence[TorchCall]) -> tuple[list[Any], str | None]:
+        """The results, and why they were not replayed."""
+        call, reason = calls[0], self._options.not_replayed
+        if not reason and call.layout is not None:
+            results, reason = self._replay(calls)
+            if results is not None:
+                return results, None
+        results, found = self._on_its_thread(self._run_eagerly, calls)
+        if call.layout is None:
+            found = call.skip_reason
+        return results, self._options.not_replayed or found or reason
+
+    def _ready(self, calls: Sequence[TorchCall]) -> tuple[KnownLayout, int] | None:
+        """What is known of their layout, and the length to pad them to, if trials are allowed."""
+        call, known = calls[0], self.learner.layouts.get(calls[0].layout)
+        if known is None or known.skip_reason or call.layout.padding_reason:
+            return None
+        if max(each.length for each in calls) > known.longest:
+            return None  # padding never passes a length that the model has been seen to take
+        return known, min(call.bucket, known.longest)
+
+    def _size_for(self, calls: Sequence[TorchCall]) -> int:
+        call, rows = calls[0], sum(each.rows for each in calls)
+        if call.key is None or (self.device.type == "cpu" and self._options.not_replayed):
+            return rows
+        # Calls that are padded come in several lengths, so they have fewer sizes.
+        size = 1 << (rows - 1).bit_length() if call.length else padded(rows, 1 << 62)
+        return max(min(size, call.max_rows or self._options.max_rows), rows)
+
+    def _replay(self, calls: Sequence[TorchCall]) -> tuple[list[Any] | None, str]:
+        """With the recordings that are ready. With None, the calls may be joined eagerly."""
+        recordings, call = self.recordings, calls[0]
+        if self.learner.has_changed():  # a running call may be about to put it back
+            self._on_its_thread(self.learner.notice_changes)
+        if (ready := self._ready(calls)) is None or not call.is_in_range():
+            return None, NOT_WATCHED if ready is None else "an index was out of range"
+        (known, length), size, rows = ready, self._size_for(calls), {each.rows for each in calls}
+        if refusal := next(
+            filter(None, (known.refusals.get((length, size, n)) for n in rows)), None
+        ):
+            if len(calls) > 1:
+                raise NotJoined(refusal, halves=len(rows) > 1)
+            size = call.rows
+        key, copies = (known, length, size), len(self._waiting) + 1 if size == call.rows else 1
+        best = recordings.want(key, rows, copies, Purpose.SERVE)
+        is_best = best is not None and best.takes(calls)
+        parts = [(best, calls)] if is_best else recordings.parts_for(known, calls)
+        if parts is None:
+            reason = recordings.failures.get(known) or recordings.cache.skip_reason((*key, 0))
+            if len(calls) > 1 and reason is TOO_RARE:  # a new eager shape can take seconds
+                raise NotJoined(BEING_RECORDED)
+            return None, BEING_RECORDED if best and reason is TOO_RARE else reason
+        results = []
+        for plan, part in parts:
+            if not plan.is_checked:
+                self._on_its_thread(recordings.check, plan)
+            if (own := recordings.replay(plan, part)) is None:
+                return None, BEING_RECORDED
+            results += own
+        if best and is_best:
+            recordings.add_route(calls, best)
+        return results, ""
+
+    def _run_eagerly(self, calls: Sequence[TorchCall]) -> tuple[list[Any], str | None]:
+        """Recordings give their memory up to a call that needs it."""
+        run = self._run_joined if len(calls) > 1 else self._run_alone
+        try:
+            results = run(calls)
+        except torch.cuda.OutOfMemoryError as error:
+            if not self.recordings.memory():
+                raise
+            self.recordings.drop_all()
+            if not calls[0].kind.is_stateless:  # it may have had its effects already
+                raise
+            traceback.clear_frames(error.__traceback__)
+            results = None
+        finally:
+            _refuse_own_graphs(sys.exc_info()[1])
+        if results is None:
+            gc.collect()
+            results = run(calls)
+        known = self.learner.layouts.get(calls[0].layout)
+        return results, known and known.skip_reason
+
+    def _run_joined(self, calls: Sequence[TorchCall]) -> list[Any]:
+        self.learner.notice_changes()
+        call, size, rows = calls[0], self._size_for(calls), {each.rows for each in calls}
+        if (ready := self._ready(calls)) is None:
+            known = self.learner.layouts.get(call.layout)
+            reason = call.layout.padding_reason or (known and known.skip_reason) or NOT_WATCHED
+            raise NotJoined(reason, halves=reason is NOT_WATCHED)
+        (known, length), cuts = ready, None
+        try:
+            for count in rows:
+                if refusal := known.why_not_joined(length, size, count):
+                    raise NotJoined(refusal, halves=len(rows) > 1)
+            if any(e.length < length for e in calls) and (cuts := known.cuts_for(length)) is None:
+                raise NotJoined(call.layout.padding_reason or "it is too short to test padding on")
+        except NoTrial as refusal:
+            raise NotJoined(str(refusal)) from None
+        inputs = eager.join(calls, size, length, self.device)
+        with eager.as_its_caller(call, self.device):
+            result = eager.forward_as_recorded(self._eager, call, inputs)
+        return eager.split(calls, size, result, cuts)
+
+    def _run_alone(self, calls: Sequence[TorchCall], *, is_wanted: bool = False) -> list[Any]:
+        """The module's own call, watched if there is something to learn."""
+        call, learner, kind = calls[0], self.learner, calls[0].kind
+        learner.check_locals(call)
+        is_due, known = not kind.is_watched, learner.layouts.get(call.layout)
+        if self._options.learns and call.layout and (is_wanted or call.layout.sightings > 1):
+            learner.notice_changes()
+            known = learner.known(call.layout)
+            known.calls_until_watch -= 1
+            is_due |= bool(known.skip_reason) and known.calls_until_watch < 0
+        if self._options.learns and not kind.is_stateless:  # for calls of ever new shapes
+            kind.sightings += 1
+            is_due |= not kind.sightings & (kind.sightings - 1)
+        # A longer input may run past a table of positions.
+        size = max((each.numel() for each in call.tensors()), default=0) // call.rows
+        has_indexes = bool(kind.limits) and (size > kind.largest or not call.is_in_range())
+
+        def run(args: Any, kwargs: Any, inputs: list[Any]) -> Any:
+            with eager.as_its_caller(call, self.device):
+                if is_due or has_indexes:
+                    watch = learner.watch if is_due else learner.check_indexes
+                    return watch(call, args, kwargs, inputs)
+                return eager.forward(self._eager, args, kwargs)
+
+        if is_due:
+            learner.notice_changes()
+        result = eager.call_alone(run, call, self.device)
+        kind.largest = max(kind.largest, size)
+        if known and not known.skip_reason and call.length > known.longest:
+            known.take_example(call)
+            self.recordings.routes = {}
+        return [result]
+
+    def _learn(self, call: TorchCall) -> KnownLayout | None:
+        """Makes the call until it is known, but as seldom as can be if it has effects."""
+        for _ in range(_MAX_WATCHES):
+            self._run_alone([call], is_wanted=True)
+            known = self.learner.layouts.get(call.layout)
+            is_stale = len(call.settings[2:]) < len(self._options.describer.variables)
+            if known is None or not known.skip_reason or known.calls_until_watch > 0 or is_stale:
+                break
+        return None if known is None or known.skip_reason else known
+
+    def _run_large(self, call: TorchCall) -> Any:
+        """In parts, once its rows are known to be independent, or once it has not fitted whole."""
+        size, tensors = call.max_rows or self._options.max_rows, call.tensors()
+        if not self._on_its_thread(self._may_split, call, size):
+            call.layout.sightings += 1
+            try:
+                (result,), reason = self._run([call])
+                self.recordings.count(reason, 1)
+                return result
+            except torch.cuda.OutOfMemoryError as error:
+                traceback.clear_frames(error.__traceback__)
+                first = call.with_tensors([each[:1].clone() for each in tensors], call.length)
+                self._on_its_thread(self._learn, first)
+                if not self._on_its_thread(self._may_split, call, size):
+                    raise
+        trees, reasons = [], []
+        for start in range(0, call.rows, size):
+            part = call.with_tensors([each[start : start + size] for each in tensors], call.length)
+            (result,), reason = self._run([part])
+            trees.append(Tree(result, True))
+            reasons.append(reason)
+        self.recordings.count(next(filter(None, reasons), None), 1)
+        with eager.on_default_stream(self.device, call.home):
+            leaves = [torch.cat(each) for each in zip(*(tree.leaves for tree in trees))]
+            (own,) = eager.hand_out([call], leaves, call.rows, must_copy=False)
+        return rebuild(trees[0].spec, own)
+
+    def _may_split(self, call: TorchCall, size: int) -> bool:
+        self.learner.notice_changes()
+        try:
+            ready = self._ready([call])
+            return ready is not None and not ready[0].why_not_joined(call.length, size, 1)
+        except NoTrial:
+            return False
+
+    def warm_up(self, call: TorchCall) -> None:
+        """With `pad`, at every length up to the call's."""
+        for _ in range(_MAX_WATCHES):  # the compiler changes a model, which undoes what was learnt
+            known = self._on_its_thread(self._learn, call)
+            if len(call.settings[2:]) < len(self._options.describer.variables):
+                call = self._options.describer.describe(*rebuild(call.spec, call.tensors()))
+                continue  # it has turned out to read a ContextVar
+            if known is None or self._options.not_replayed:
+                break
+            self._on_its_thread(self._want_all, known, call)
+            while self.recordings.has_work():
+                self._on_its_thread(self._prepare_one)
+            if not known.skip_reason:
+                return
+        for length, size in self._shapes_for(call) if known and call.key is not None else ():
+            if known and size > call.rows and self._options.not_replayed:
+                self._on_its_thread(self._try_size, known, length, size, call.rows)
+
+    def _want_all(self, known: KnownLayout, call: TorchCall) -> None:
+        """In one go, so that they are prepared in this order. Few large batches run at once."""
+        for length, size in self._shapes_for(call):
+            copies = self._options.max_rows // (2 * size) if size > call.rows else sys.maxsize
+            copies = min(copies, 2 if size <= 2 else 1) if length else copies
+            self.recordings.want((known, length, size), {call.rows}, copies, Purpose.WARM_UP)
+
+    def _try_size(self, known: KnownLayout, length: int, size: int, rows: int) -> None:
+        try:
+            if not known.skip_reason and not known.why_not_joined(length, size, rows) and length:
+                known.cuts_for(length)
+        except (NoTrial, RuntimeError, ValueError):
+            pass  # a call of that shape will meet it too
+
+    def _shapes_for(self, call: TorchCall) -> list[tuple[int, int]]:
+        describer, shapes = self._options.describer, []
+        buckets = {describer.bucket_for(n) for n in range(1, call.length + 1)} or {0}
+        call.layout.shortest = min(buckets)
+        for bucket in largest_first(buckets):
+            most = describer.max_rows_for(call.layout, bucket) if bucket else self._options.max_rows
+            counts = range(1, max(most // call.rows, 1) + 1) if call.key is not None else [1]
+            sizes = {min(self._size_for([call] * count), max(most, call.rows)) for count in counts}
+            shapes += [(min(bucket, call.length), size) for size in largest_first(sizes)]
+        return shapes
 
 
-def _call(function: Any, *args: Any) -> Any:
-    return function(*args)
+def _refuse_own_graphs(error: BaseException | None) -> None:
+    """torch.compile's own CUDA graphs overwrite an answer with the next caller's."""
+    if (trees := sys.modules.get("torch._inductor.cudagraph_trees")) is not None:
+        frames = traceback.walk_tb(error.__traceback__ if error else None)
+        has_failed = any(frame.f_globals is vars(trees) for frame, _ in frames)
+        if has_failed or getattr(trees.local, "tree_manager_containers", None):
+            raise ThreadCtxError(OWN_GRAPHS)

@@ -2,6 +2,7 @@
 """Notes the contents of many Python objects, and says quickly whether any has changed.
 
 A check borrows its references. Counting them would write to memory that other cores have cached.
+With no GIL, another thread could free them, so there it reads a copy of each container.
 """
 
 cimport cython
@@ -11,6 +12,14 @@ from libc.stdint cimport uintptr_t
 from libc.string cimport memcmp
 
 cdef extern from "Python.h":
+    """
+    #ifdef Py_GIL_DISABLED
+    #define TC_HAS_GIL 0
+    #else
+    #define TC_HAS_GIL 1
+    #endif
+    """
+    const bint TC_HAS_GIL
     void *Py_TYPE(PyObject *)
     char *PyBytes_AS_STRING(PyObject *)
     Py_ssize_t PyBytes_GET_SIZE(PyObject *)
@@ -111,6 +120,9 @@ cdef class Guards:
         guards = <PyObject *>self.dicts
         for at in range(PyList_GET_SIZE(guards)):
             subject, seen, position, item = part(guards, at, 1), part(guards, at, 2), 0, 0
+            if not TC_HAS_GIL:
+                held = dict(list(dict.items(<object>subject)))
+                subject = <PyObject *>held
             if 2 * PyDict_GET_SIZE(subject) != PyTuple_GET_SIZE(seen):
                 return self.dicts[at][0]
             while item < PyTuple_GET_SIZE(seen) and PyDict_Next(subject, &position, &key, &value):
@@ -120,12 +132,19 @@ cdef class Guards:
                 item += 2
         guards = <PyObject *>self.entries
         for at in range(PyList_GET_SIZE(guards)):
-            value = PyDict_GetItemWithError(part(guards, at, 1), part(guards, at, 2))
+            if TC_HAS_GIL:
+                value = PyDict_GetItemWithError(part(guards, at, 1), part(guards, at, 2))
+            else:
+                held = (<dict>part(guards, at, 1)).get(<object>part(guards, at, 2), MISSING)
+                value = <PyObject *>held
             if not is_same(part(guards, at, 3), <PyObject *>MISSING if value == NULL else value):
                 return self.entries[at][0]
         guards = <PyObject *>self.lists
         for at in range(PyList_GET_SIZE(guards)):
             subject, seen = part(guards, at, 1), part(guards, at, 2)
+            if not TC_HAS_GIL:
+                held = list.copy(<object>subject)
+                subject = <PyObject *>held
             if PyList_GET_SIZE(subject) != PyTuple_GET_SIZE(seen):
                 return self.lists[at][0]
             for item in range(PyTuple_GET_SIZE(seen)):

@@ -1,156 +1,210 @@
-"""Watches one real call of a module, to learn whether it does anything but compute its result."""
+"""Watches one call of a module: its ops through a dispatch mode, and its Python code."""
 
 from __future__ import annotations
 
-import io
-import os
-import random
 import sys
-import time
-import traceback
-from collections.abc import Callable, Iterable, Iterator
-from contextvars import ContextVar
-from types import CodeType, FrameType
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_EFFECTS = frozenset(("print", "open", "input", "urandom", "now", "utcnow", "today"))
-# These use ContextVars and the like for their own bookkeeping.
-_TRUSTED = frozenset(("torch", "transformers", "threadctx"))
+from threadctx._libraries.torch.indexes import IndexCheck
+from threadctx._libraries.torch.op_rules import FACTORIES, RANKINGS, is_recordable
+from threadctx._libraries.torch.ops import Block, Op, Source, is_plain, storage_of, tensors_in
+from threadctx._libraries.torch.python_calls import PythonWatcher, here
+from threadctx._libraries.torch.row_proof import Mixing, RowProof
+
+# PyTorch may use these or not, depending on whether an axis has length 1.
+_INCIDENTAL = frozenset(("add", "clone", "mul"))
+_WITH_SIZES = frozenset(("arange", "linspace"))
+
+
+class Stopped(BaseException):
+    """A trial was about to change something. No model catches it by mistake."""
 
 
 class Tracer(TorchDispatchMode):  # type: ignore[misc]
-    """`effects` and `draws` say what stands in the way of joining calls or replaying them, and
-    `host_copy` of replaying alone. `code` is what ran, and `read` the tensors that it did not make.
+    """For a real call with `rows` of 0, and otherwise for a trial with that many in its `inputs`.
+
+    `effects` and `draws` stand in the way of any trial, `mixing` of joining calls, and
+    `not_recordable` of replay. `read` has the tensors that it did not make, and `largest` the bytes
+    of the largest that it did. `signature` is what must not depend on the number of rows, and
+    `ranked` the first row of the last values that were sorted.
     """
 
-    def __init__(self) -> None:
+    supports_higher_order_operators = True
+
+    def __init__(self, inputs: list[Any], device: Any, rows: int = 0) -> None:
         super().__init__()
+        self._device, self._is_trial, self._is_watching = device, rows > 0, False
+        self.python = PythonWatcher(self._on_escape, self._stop_watching)
+        self.indexes = IndexCheck(inputs)
+        self.rows = RowProof(rows, self.block_of) if rows > 1 else None
         self.effects: str | None = None
         self.draws: str | None = None
-        self.host_copy: str | None = None
-        self.code: dict[CodeType, dict[str, Any]] = {}
-        self.read: dict[int, Any] = {}  # by storage, as are the next two
-        self._made: set[int] = set()
-        self._drawn: dict[int, tuple[Any, str]] = {}  # on the host, and so far unused
+        self.mixing: str | None = None
+        self.not_recordable: str | None = None
+        self.read: list[Any] = []
+        self.signature: set[object] = set()
+        self.largest, self.ranked = 0, None
+        self._blocks: dict[int, Block] = {}
+        for each in filter(is_plain, inputs):
+            block = self._blocks[storage_of(each)] = Block(each, Source.ARGUMENTS, outlives=True)
+            block.step = each.nbytes // rows if rows > 1 else 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or PyTorch would import its compiler, which takes seconds
 
     def watch(self, function: Callable[[], Any]) -> Any:
-        previous = sys.getprofile()
+        previous, self._is_watching = sys.getprofile(), True
         _push_mode(self)  # `with` would also set globals that other threads read
-        sys.setprofile(self._on_event)
+        sys.setprofile(self.python.on_event)
         try:
             return function()
         finally:
-            sys.setprofile(previous)
+            self._stop_watching()
+            sys.setprofile(previous if callable(previous) else None)
+            self.effects = self.python.effects or self.effects
+            self.draws = self.python.draws or self.draws
+            self.mixing = self.mixing or self.python.asks_of_capture
+
+    def _stop_watching(self) -> None:
+        """The compiler would skip a function for good if it met a dispatch mode."""
+        if self._is_watching:
+            self._is_watching = False
+            sys.setprofile(None)
             _pop_mode()
 
-    def note_use(self, tensors: Iterable[Any]) -> None:
-        for tensor in tensors if self._drawn else ():
-            if drawn := self._drawn.get(_storage(tensor)):
-                self.draws = drawn[1]
+    def block_of(self, tensor: Any) -> Block:
+        if (block := self._blocks.get(storage_of(tensor))) is None:
+            # The guards hold the values of a GPU model's tensors on the CPU.
+            source = Source.WEIGHTS if tensor.device == self._device else Source.CONSTANTS
+            block = self._blocks[storage_of(tensor)] = Block(tensor, source, outlives=True)
+            self.read.append(tensor)
+            self.signature.add(storage_of(tensor))
+        return block
 
-    def _on_event(self, frame: FrameType, event: str, called: Any) -> None:
-        if event == "call":
-            if frame.f_code not in self.code and _is_models(frame):
-                self.code[frame.f_code] = frame.f_globals
-        elif event == "c_call" and _package(frame) not in _TRUSTED:
-            owner = getattr(called, "__self__", None)
-            if isinstance(owner, torch.Tensor):
-                self.note_use([owner])  # tolist() and numpy() reach no op
-            elif isinstance(owner, random.Random):
-                self.draws = f"it draws random numbers{_here(frame)}"
-            elif (
-                owner is time
-                or isinstance(owner, (io.IOBase, ContextVar))
-                or called.__name__ in _EFFECTS
-            ):
-                self.effects = f"it calls {called.__qualname__}{_here(frame)}"
+    def note_result(self, tensors: list[Any]) -> None:
+        for block in map(self.block_of, filter(is_plain, tensors)):
+            self.draws, self.mixing = self.draws or block.drawn, self.mixing or block.mixing
+
+    def _on_escape(self, tensor: Any, how: str) -> None:
+        if how in ("tolist", "numpy") and is_plain(tensor):
+            self._note_read([tensor], f"{how}()")
+        elif tensor is None or not is_plain(tensor) or not self._is_weight(tensor):
+            self.effects = f"it gives a tensor's memory to code that PyTorch does not see{here()}"
+
+    def _is_weight(self, tensor: Any) -> bool:
+        block = self.block_of(tensor)
+        return block.outlives and block.source is not Source.ARGUMENTS
+
+    def _note_read(self, tensors: list[Any], name: str) -> None:
+        """Values reach Python, or decide a shape, so that any branch may follow."""
+        for each in tensors:
+            block = self.block_of(each)
+            self.draws = self.draws or block.drawn
+            if block.source is not Source.CONSTANTS:
+                whose = "several rows" if block.source is Source.ARGUMENTS else "a weight"
+                self.mixing = self.mixing or f"{name} takes values of {whose} to Python{here()}"
+            if not each.is_cpu:
+                self._refuse_recording("it moves values between the GPU and the host")
+
+    def _refuse_recording(self, reason: str) -> None:
+        self.not_recordable = self.not_recordable or reason + here()
 
     def __torch_dispatch__(self, op: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
-        arguments = op._schema.arguments if hasattr(op, "_schema") else ()
-        named = dict(zip((each.name for each in arguments), args), **(kwargs or {}))
-        given = list(_tensors(named.values()))
-        self.note_use(() if getattr(op, "is_view", False) else given)
-        if op is not torch.ops.aten.lift_fresh.default:
-            self.read.update(
-                {at: each for each in given if (at := _storage(each)) not in self._made}
+        self.python.is_paused = True
+        try:
+            return self._dispatch(op, args, kwargs or {})
+        finally:
+            self.python.is_paused = False
+
+    def _dispatch(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        is_known = function.namespace in ("aten", "prim")
+        op = Op(function, args, kwargs, self.block_of) if is_known else None
+        if op is None or not all(map(is_plain, op.given)):
+            self.effects = (
+                self.effects or f"the pool has no rule for this use of {function}{here()}"
             )
-        written = [named.get(a.name) for a in arguments if a.alias_info and a.alias_info.is_write]
-        written += [named.get("running_mean")] if named.get("training") else []
-        if any(_storage(each) in self.read for each in _tensors(written)):
-            self.effects = f"it changes a tensor that outlives the call{_here(sys._getframe())}"
-        result = op(*args, **(kwargs or {}))
-        made = list(_tensors([result]))
-        self._made.update(at for at in map(_storage, made) if at not in self.read)
-        if named.get("non_blocking") and len({each.device for each in given + made}) > 1:
-            self.host_copy = f"it copies between devices{_here(sys._getframe())}"
-        if _is_random(op, named):
-            reason = f"it draws random numbers{_here(sys._getframe())}"
-            if all(each.is_cpu for each in made):  # some models draw, and use that only in training
-                self._drawn.update({_storage(each): (each, reason) for each in made})
-            else:
-                self.draws = reason
+            return function(*args, **kwargs)
+        if op.name == "lift_fresh":
+            self._blocks[storage_of(args[0])] = Block(args[0], Source.CONSTANTS)
+            self.signature.update(args[0].flatten()[:8].tolist())
+            if args[0].is_cuda:
+                self._refuse_recording("it moves values between the GPU and the host")
+        elif op.name in FACTORIES:
+            op.given = []
+        blocks = list(map(self.block_of, op.given))
+        self._before(op)
+        result = function(*args, **kwargs)
+        op.made = tensors_in([result])
+        if not all(map(is_plain, op.made)):
+            self.effects = self.effects or f"{op.name} makes a sparse or nested tensor{here()}"
+            return result
+        storages = set(map(storage_of, op.given))
+        is_view = torch.Tag.inplace_view in op.tags or not op.written
+        is_view = is_view and bool(op.made) and storages.issuperset(map(storage_of, op.made))
+        self.indexes.follow(op, args, kwargs, is_view=is_view)
+        if not is_view and op.function.namespace == "aten":
+            self._after(op, blocks, storages)
         return result
 
+    def _before(self, op: Op) -> None:
+        for block in map(self.block_of, op.written):
+            if block.outlives:
+                what = "its arguments" if block.source is Source.ARGUMENTS else "a lasting tensor"
+                self.effects = f"it changes {what}{here()}"
+                if self._is_trial:
+                    raise Stopped
+        self.indexes.check(op)
+        if self.rows and op.written:
+            self.rows.check_before_write(op)
 
-def _is_random(op: Any, named: dict[str, Any]) -> bool:
-    """Attention and recurrent ops have the tag whether their dropout is on or not."""
-    if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
-        return False
-    defaults = {each.name: each.default_value for each in op._schema.arguments}
-    switches = defaults.keys() & {"dropout_p", "dropout", "train", "training"}
-    return all(named.get(name, defaults[name]) not in (0, False) for name in switches)
+    def _after(self, op: Op, blocks: list[Block], storages: set[int]) -> None:
+        source = max((block.source for block in blocks), default=Source.CONSTANTS)
+        drawn = next((block.drawn for block in blocks if block.drawn), None)
+        if op.is_random():
+            drawn = f"it draws random numbers{here()}"
+            if not all(each.is_cpu for each in op.made):  # on the CPU it may never be used
+                self.draws = drawn
+        op.made += [each for each in op.written if not any(each is made for made in op.made)]
+        for each in op.made:
+            if storage_of(each) not in storages:
+                self._blocks[storage_of(each)] = Block(each, source)
+                self.block_of(each).is_blank = "empty" in op.name
+                self.largest = max(self.largest, each.nbytes)
+            block = self.block_of(each)
+            block.source, block.drawn = max(block.source, source), block.drawn or drawn
+        if not op.made or _has_data_dependent_shape(op):
+            self._note_read(op.given, op.name)
+        if self._is_trial:
+            self._note_trial(op, source)
+
+    def _note_trial(self, op: Op, source: Source) -> None:
+        on_cpu = {each.is_cpu for each in op.given + op.made}
+        if op.name in ("_to_copy", "copy") and len(on_cpu) > 1:
+            self._refuse_recording("it moves values between the GPU and the host")
+        elif False in on_cpu and not is_recordable(op):
+            self._refuse_recording(f"{op.name} is not known to be safe to record")
+        if op.name not in _WITH_SIZES:
+            numbers = (op[name] for name in op.scalars if type(op[name]) in (int, float))
+            self.signature.update(repr(float(number)) for number in numbers if number not in (0, 1))
+        is_arithmetic = torch.Tag.pointwise in op.tags and op.name not in _INCIDENTAL
+        if is_arithmetic and source is Source.ARGUMENTS:
+            self.signature.add(op.name)
+        if op.name in RANKINGS and op.given[0].is_floating_point() and source is Source.ARGUMENTS:
+            with suppress(Mixing):
+                self.ranked = self.rows.first_row(op.given[0]) if self.rows else op.given[0]
+        if self.rows:
+            self.rows.follow(op)
+        for each in op.written:
+            self.block_of(each).is_blank = False
 
 
-def _tensors(values: Iterable[Any]) -> Iterator[Any]:
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            yield value
-        elif isinstance(value, (list, tuple)):
-            yield from _tensors(value)
-
-
-def _storage(tensor: Any) -> int:
-    return int(torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else tensor._cdata)
-
-
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
-
-
-def _is_models(frame: FrameType) -> bool:
-    """Whether its code may belong to a model, and not to what runs one."""
-    file, package = frame.f_code.co_filename, _package(frame)
-    if file.startswith("<frozen") or (
-        file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
-    ):
-        return False
-    if package == "torch":
-        return str(frame.f_globals["__name__"]).startswith(("torch.nn.", "torch.backends.mha"))
-    return package not in ("threadctx", "numpy")
-
-
-def _here(frame: FrameType) -> str:
-    return _name_line(list(traceback.walk_stack(frame)))
-
-
-def where_raised(error: BaseException) -> str:
-    return _name_line(list(traceback.walk_tb(error.__traceback__))[::-1])
-
-
-def _name_line(innermost_first: list[tuple[FrameType, int]]) -> str:
-    """The model's own line, or else that of the PyTorch layer."""
-    lines = []
-    for frame, line in innermost_first:
-        if _is_models(frame):
-            lines.append((_package(frame) == "torch", f", at {frame.f_code.co_filename}:{line}"))
-        elif lines and frame.f_globals.get("__name__") == f"{__package__}.eager":
-            break  # further out is the pool's caller
-    return min(lines, key=lambda pair: pair[0])[1] if lines else ""
+def _has_data_dependent_shape(op: Op) -> bool:
+    if op.name == "index":
+        return any(each.dtype in (torch.bool, torch.uint8) for each in op.given[1:])
+    return torch.Tag.dynamic_output_shape in op.tags

@@ -10,3 +10,4 @@ cdef class Tree:
     cdef tuple take_each_apart(self, values, int depth)
 
 cpdef object rebuild(spec, list leaves)
+cdef bint is_constant(value) except -1

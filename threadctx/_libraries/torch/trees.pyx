@@ -82,6 +82,10 @@ cdef class Tree:
         return Kept, kept
 
 
+cdef bint is_constant(value) except -1:
+    return type(value) in CONSTANTS or type(value) is float or isinstance(value, enum.Enum)
+
+
 cdef object plain_base(kind):
     """`object` or a kind of dict, if all that an instance holds is in that and in its __dict__."""
     if not kind.__dictoffset__ or issubclass(kind, torch.nn.Module):

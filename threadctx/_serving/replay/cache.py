@@ -1,4 +1,4 @@
-"""One replica's recordings, and how often the calls that have none have come."""
+"""Recordings within a budget of memory, and how often the calls that have none have come."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ from collections.abc import Hashable, Iterable
 from typing import Any, Generic, Protocol, TypeVar
 
 from threadctx._driver.devices import devices
+from threadctx._serving.replay.launcher import launches
 from threadctx._serving.replay.policy import Action, History, Purpose, Safety, decide
 
 SHARE_OF_MEMORY = 0.25  # of each GPU's, for one pool's recordings
 BEING_RECORDED = "it was being recorded"
+NO_MEMORY = "there was no memory to record it"
 TOO_RARE = "these shapes and values have not come often enough yet"
 
 _MAX_RECORDINGS, _MAX_KEYS = 512, 1024
@@ -24,6 +26,10 @@ class NotRecorded(Exception):
 
 class Recording(Protocol):
     @property
+    def last_used(self) -> int:
+        """What `launches()` was then."""
+
+    @property
     def memory(self) -> Iterable[Any]:
         """What it keeps alive, each with a `size` in bytes. Recordings may share a part."""
 
@@ -31,9 +37,10 @@ class Recording(Protocol):
 _Recording = TypeVar("_Recording", bound=Recording)
 
 
-def budget_on(device: int, caches: int) -> int:
+def budget_on(device: int, caches: int, max_memory: int | None = None) -> int:
     """The bytes for each of a pool's caches on a GPU."""
-    return int(devices()[device].total_memory * SHARE_OF_MEMORY / caches)
+    default = devices()[device].total_memory * SHARE_OF_MEMORY
+    return int((default if max_memory is None else max_memory) / caches)
 
 
 class GraphCache(Generic[_Recording]):
@@ -43,20 +50,13 @@ class GraphCache(Generic[_Recording]):
     """
 
     def __init__(self, budget: int) -> None:
-        self.budget, self._patience, self._replays_since_drop = budget, _MIN_PATIENCE, 0
-        self.recordings: OrderedDict[Hashable, _Recording] = OrderedDict()
+        self.budget, self._patience, self._last_drop = budget, _MIN_PATIENCE, launches()
+        self.recordings: dict[Hashable, _Recording] = {}
         self._misses: OrderedDict[Hashable, tuple[int, str]] = OrderedDict()  # a count and a reason
-
-    def find(self, key: Hashable) -> _Recording | None:
-        """For a call that is safe to replay."""
-        if (recording := self.recordings.get(key)) is not None:
-            self.recordings.move_to_end(key)
-            self._replays_since_drop += 1
-        return recording
 
     def action_for(self, key: Hashable, safety: Safety, purpose: Purpose) -> Action:
         """Also counts the call."""
-        if self.find(key) is not None:
+        if key in self.recordings:
             return decide(safety, History.RECORDED, purpose)
         count, reason = self._misses.get(key, (0, TOO_RARE))
         self._note_miss(key, count := count + (purpose is Purpose.SERVE), reason)
@@ -68,13 +68,24 @@ class GraphCache(Generic[_Recording]):
         return self._misses.get(key, (0, TOO_RARE))[1]
 
     def add(self, key: Hashable, recording: _Recording) -> None:
+        if sum(part.size for part in recording.memory) > self.budget:
+            raise NotRecorded(NO_MEMORY)
         self._misses.pop(key, None)
         self.recordings[key] = recording
+        if len(self.recordings) <= _MAX_RECORDINGS and self.memory() <= self.budget:
+            return
         kept, parts = 0, dict[int, int]()
-        for each in reversed(self.recordings.values()):
+        for each in self._newest_first().values():
             parts.update({id(part): part.size for part in each.memory})
             kept += sum(parts.values()) <= self.budget
-        self.keep_newest(min(max(kept, 1), _MAX_RECORDINGS))
+        self.keep_newest(min(kept, _MAX_RECORDINGS))
+
+    def memory(self) -> int:
+        held = list(self.recordings.values())
+        return sum({id(part): part.size for each in held for part in each.memory}.values())
+
+    def _newest_first(self) -> dict[Hashable, _Recording]:
+        return dict(sorted(self.recordings.items(), key=lambda item: -item[1].last_used))
 
     def note_failure(self, key: Hashable, reason: str) -> None:
         """It is tried again much later, since memory may have come free."""
@@ -82,10 +93,13 @@ class GraphCache(Generic[_Recording]):
 
     def keep_newest(self, count: int) -> None:
         if len(self.recordings) > count:
-            has_paid, self._replays_since_drop = self._replays_since_drop >= _REPLAYS_THAT_PAY, 0
+            has_paid, self._last_drop = (
+                launches() - self._last_drop >= _REPLAYS_THAT_PAY,
+                launches(),
+            )
             self._patience = _MIN_PATIENCE if has_paid else min(2 * self._patience, _MAX_PATIENCE)
-        while len(self.recordings) > count:
-            self.recordings.popitem(last=False)
+            for key in list(self._newest_first())[count:]:
+                del self.recordings[key]
 
     def _note_miss(self, key: Hashable, count: int, reason: str) -> None:
         self._misses[key] = count, reason

@@ -9,7 +9,7 @@ class Safety(Enum):
     """What the library's own analysis says of recording the call."""
 
     SAFE = auto()
-    UNKNOWN = auto()  # until the call has run once more
+    UNKNOWN = auto()  # until the call has been traced
     UNSAFE = auto()
 
 
@@ -25,12 +25,11 @@ class History(Enum):
 class Purpose(Enum):
     SERVE = auto()
     WARM_UP = auto()
-    CHECK = auto()  # of a batch's rows, which must see what the batch saw
 
 
 class Action(Enum):
     RUN = auto()
-    RECORD = auto()  # and run, so that there is an answer to check the recording against
+    RECORD = auto()  # and run it meanwhile
     REPLAY = auto()
 
 
@@ -39,6 +38,6 @@ def decide(safety: Safety, history: History, purpose: Purpose) -> Action:
         return Action.RUN
     if history is History.RECORDED:
         return Action.REPLAY if safety is Safety.SAFE else Action.RUN
-    if purpose is Purpose.WARM_UP or (purpose is Purpose.SERVE and history is History.FREQUENT):
+    if purpose is Purpose.WARM_UP or history is History.FREQUENT:
         return Action.RECORD
     return Action.RUN

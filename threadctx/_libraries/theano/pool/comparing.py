@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+_STEPS = 16  # of the dtype's precision
 _PART_OF_CHANGE = 0.01
 
 
-def is_close(found: Any, expected: Any, steps: int | None = 16) -> bool:
-    """Within `steps` of the dtype's precision, or with None within half of its digits.
-
-    Even the same kernels differ a little from run to run, if they add atomically.
-    """
+def is_close(found: Any, expected: Any) -> bool:
+    """Even the same kernels differ a little from run to run, if they add atomically."""
     import numpy as np
 
     found, expected = np.asarray(found), np.asarray(expected)
@@ -20,7 +18,7 @@ def is_close(found: Any, expected: Any, steps: int | None = 16) -> bool:
     if found.dtype.kind != "f":
         return bool(np.array_equal(found, expected))
     step, scale = np.finfo(found.dtype).eps, np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    slack = (steps * float(step) if steps else float(step) ** 0.5) * scale
+    slack = _STEPS * float(step) * scale
     return bool(np.allclose(found, expected, rtol=0, atol=slack, equal_nan=True))
 
 

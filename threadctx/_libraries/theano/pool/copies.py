@@ -118,7 +118,9 @@ class CopyMaker:
         devices: object,
         private_streams: bool,
         replay: bool,
+        max_memory: int | None,
     ) -> None:
+        self._max_memory = max_memory
         self._functions, self._cells = functions, list(reading.reads.objects)
         self._needs = needs = needs_of(functions)
         if private_streams and needs.tied:
@@ -171,7 +173,8 @@ class CopyMaker:
                     own_contexts = ReplicaContexts(
                         needs.contexts, self._is_private, mirror, needs.cudnn, records
                     )
-                    budget = budget_on(device or 0, self._on_one_gpu * len(self._functions))
+                    caches = self._on_one_gpu * len(self._functions)
+                    budget = budget_on(device or 0, caches, self._max_memory)
                 else:
                     for context in needs.contexts:
                         share_stream(context)
@@ -188,6 +191,11 @@ class CopyMaker:
             arguments = gpu.device, self._needs.contexts[0], self._cells
             self._mirrors[gpu.device] = call_with_access(AccessSet(self._cells), Mirror, *arguments)
         return self._mirrors.get(gpu.device)
+
+    def memory(self) -> dict[int, int]:
+        """The recordings' bytes on each GPU."""
+        copies = {gpu: [*each] for gpu, each in self._siblings.copy().items() if gpu is not None}
+        return {gpu: sum(map(Replica.memory, each)) for gpu, each in copies.items()}
 
     def release(self) -> None:
         """The copies and their weights can then be collected."""

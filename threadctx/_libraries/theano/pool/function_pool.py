@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from threadctx._gpus.free_memory import parse_size
 from threadctx._libraries.theano.functions import access_for
 from threadctx._libraries.theano.graphs import cells_of, cuda_contexts_of
 from threadctx._libraries.theano.pool.backend import TheanoBackend, refuse_batching
@@ -39,6 +40,8 @@ class TheanoPool(Pool[Any]):
         replay: bool,
         max_batch_size: int | None,
         max_waiting: int | None,
+        queue_timeout: float | None,
+        max_memory: int | str | None,
     ) -> None:
         require_supported("theano")
         originals = [part for each in given for part in _parts_of(each).values()]
@@ -55,11 +58,12 @@ class TheanoPool(Pool[Any]):
         variables = [cell for each in map(cells_of, originals) for cell in each.read + each.changed]
         whole_pool = [None]  # as if a variable, so that updates exclude calls that read no other
         self._reading = AccessSet([*variables, whole_pool], for_pool=True)
-        self._updating = AccessSet((), variables, [whole_pool], for_pool=True, overwrites=True)
+        self._updating = AccessSet((), [*variables, whole_pool], for_pool=True, overwrites=True)
         self._contexts = cuda_contexts_of(v for each in originals for v in each.maker.fgraph.inputs)
-        maker = CopyMaker(originals, self._reading, size, devices, private_streams, replay)
+        memory = None if max_memory is None else parse_size(max_memory)
+        maker = CopyMaker(originals, self._reading, size, devices, private_streams, replay, memory)
         self._theano = TheanoBackend(maker, originals, self._reading, max_rows, replay)
-        super().__init__(self._theano, max_batch_size, max_waiting)
+        super().__init__(self._theano, max_batch_size, max_waiting, queue_timeout)
         spread(self._scheduler, self._theano, maker.gpus, maker.size)
         numbers = iter(range(len(originals)))
         self._functions = [Served(each, numbers, self._theano, whole_pool) for each in given]
@@ -116,20 +120,17 @@ class Served:
         self, given: Any, numbers: Iterator[int], backend: TheanoBackend, whole_pool: object
     ) -> None:
         parts = _parts_of(given)
-        self._given, self._backend, self._takes_list = given, backend, "" not in parts
+        self._given, self._backend = given, backend
         self._numbers = [next(numbers) for _ in parts]
         self.access, self._real = backend.reading, None
         if any(cells_of(part).changed for part in parts.values()):
             self.access = access_for(*parts.values(), scratch=(whole_pool,), for_pool=True)
             self._real = _assemble(given, [unaliased(part) for part in parts.values()])
-        self._is_one_run = len(parts) == 1 and self._real is None
+        self.job: Callable[..., Job] = self._whole_job
+        if len(parts) == 1 and self._real is None:
+            self.job = partial(backend.job_or_else, self._numbers[0], "" not in parts, self.job)
 
-    def job(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Job:
-        if self._is_one_run and not kwargs:
-            if not self._takes_list:
-                return self._backend.job(self._numbers[0], args)
-            if len(args) == 1 and type(args[0]) in (list, tuple):
-                return self._backend.job(self._numbers[0], args[0])
+    def _whole_job(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Job:
         if self._real is None:
             return whole_job(lambda replica: self.assembled(replica.function)(*args, **kwargs))
         run = partial(call_with_access, self.access, self._call_real, args, kwargs)
@@ -163,7 +164,8 @@ class FunctionPool(TheanoPool):
     By default each GPU has one copy, or 8 if they have streams of their own.
 
     With `max_batch_size`, calls that have to wait are joined along the first axis, up to that many
-    rows. A call raises PoolFullError if `max_waiting` others are waiting already.
+    rows. A call raises PoolFullError if `max_waiting` others are waiting already, or once it has
+    waited for `queue_timeout` seconds. `max_memory` bounds the recordings on each GPU.
     """
 
     def __init__(
@@ -176,10 +178,13 @@ class FunctionPool(TheanoPool):
         replay: bool = False,
         max_batch_size: int | None = None,
         max_waiting: int | None = None,
+        queue_timeout: float | None = None,
+        max_memory: int | str | None = None,
     ) -> None:
         self._is_list = isinstance(function, (list, tuple))
         given = list(function) if self._is_list else [function]
-        super().__init__(given, size, devices, private_streams, replay, max_batch_size, max_waiting)
+        limits = max_batch_size, max_waiting, queue_timeout, max_memory
+        super().__init__(given, size, devices, private_streams, replay, *limits)
         self._prepare = _refuse_call if self._is_list else self._functions[0].job
 
     def __getitem__(self, index: int) -> Callable[..., Any]:

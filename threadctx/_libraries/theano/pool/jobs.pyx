@@ -2,40 +2,73 @@
 
 cimport cython
 
+from threadctx._libraries.theano.pool.lookup cimport Lookup
+from threadctx._serving.locks cimport is_inside_update
+from threadctx._serving.requests cimport Call
+
 import sys
+
+NO_ROWS = "its arguments are not arrays with the same number of rows"
 
 
 @cython.final
-cdef class Job:
-    """A call of function `number`, with a session's `state` or None; or else `whole(replica)`."""
+cdef class Job(Call):
+    """A call of function `number`, with a session's `state` or None; or else `whole(replica)`.
 
-    cdef public object number, args, key, rows, uses_replica, state, finish, whole
+    `given` has the caller's own arguments, if the model may be replaced while it waits.
+    """
+
+    cdef public Py_ssize_t number
+    cdef public object args, state, finish, whole, given
 
     def __init__(self, number=-1, args=()):
-        self.number, self.args, self.rows, self.uses_replica = number, args, 1, True
+        self.number, self.args = number, args
+
+
+cdef class QuickReplica:
+    """`quick` has the Lookup of each function that needs nothing done before a replay, or None.
+
+    `counts` has the calls by why they were not replayed, and `reason` says that of the last one.
+    """
+
+    cdef public list quick
+    cdef public object reseeded, counts, reason
 
 
 def whole_job(run, *, uses_replica=True):
     cdef Job job = Job()
     job.whole, job.uses_replica = run, uses_replica
+    job.skip_reason = "it is not one call of one function with plain arrays"
     return job
 
 
 cdef class Jobs:
-    """The part of the back end that every call passes through. A subclass has `run_together`."""
+    """The part of the back end that every call passes through. A subclass has `run_together`.
+
+    Once `model.outputs` is no longer `outputs`, it passes each job to `run_outdated`.
+    """
 
     cdef list inputs
     cdef object array_type
+    cdef readonly Py_ssize_t max_rows
+    cdef public object model, outputs, run_outdated
 
-    def __init__(self, functions, bint joins):
-        self.array_type = sys.modules["numpy"].ndarray
-        if joins:
+    def __init__(self, functions, Py_ssize_t max_rows):
+        self.array_type, self.max_rows = sys.modules["numpy"].ndarray, max_rows
+        if max_rows > 1:
             self.inputs = [[c for c in each.input_storage if not c.implicit] for each in functions]
 
-    def job(self, number, args):
+    def job_or_else(self, Py_ssize_t number, bint takes_list, otherwise, tuple args, dict kwargs):
+        """`otherwise(args, kwargs)` makes the job unless this is a plain call of the function."""
+        if kwargs or takes_list and (len(args) != 1 or type(args[0]) not in (list, tuple)):
+            return otherwise(args, kwargs)
+        return self.job(number, args[0] if takes_list else args)
+
+    cpdef Job job(self, Py_ssize_t number, args):
         """Arrays are joined if they all have the same number of rows. Scalars must be equal."""
-        cdef Job job = Job(number, args)
+        cdef Job job = Job.__new__(Job)
         cdef Py_ssize_t at, rows = 0
+        job.number, job.args, job.skip_reason = number, args, NO_ROWS
         if self.inputs is None or len(args) != len(self.inputs[number]):
             return job
         key, given = [number], list(args)
@@ -53,18 +86,27 @@ cdef class Jobs:
             rows = len(arg) if shape else rows
             key.append((arg.dtype, shape[1:] if shape else arg.tobytes()))
         if rows:
-            job.args, job.key, job.rows = given, tuple(key), rows
+            job.args, job.key, job.rows, job.skip_reason = given, tuple(key), rows, None
         return job
 
-    def run(self, replica, calls):
+    def run(self, QuickReplica replica, calls):
         cdef Job job = calls[0]
+        cdef Lookup lookup
+        if job.given is not None and self.model.outputs is not self.outputs:
+            return [self.run_outdated(*(<Job>each).given) for each in calls]
         if not job.uses_replica:
             return [job.whole(replica)]
         replica.reason = None
-        if len(calls) > 1:
+        if len(calls) > 1 or job.rows > self.max_rows:
             results = self.run_together(replica, calls)
             replica.counts[replica.reason] += len(calls)
             return results
+        lookup = replica.quick[job.number] if job.whole is None and job.state is None else None
+        if lookup is not None and not replica.reseeded.any and not is_inside_update():
+            if (outputs := lookup.replay(job.args)) is not None:
+                replica.counts[None] += 1
+                result = lookup.shape_result(outputs)
+                return [result if job.finish is None else job.finish(result)]
         try:
             if job.whole is None:
                 result = replica.call(job.state, job.number, job.args)

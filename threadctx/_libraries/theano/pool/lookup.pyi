@@ -1,4 +1,4 @@
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from typing_extensions import disjoint_base
@@ -6,6 +6,14 @@ from typing_extensions import disjoint_base
 from threadctx._libraries.theano.graphs import Cell
 from threadctx._libraries.theano.pool.recorder import Recording
 from threadctx._serving.replay.cache import GraphCache
+from threadctx._serving.replay.launcher import ArrayLauncher
+
+@disjoint_base
+class Replayable(ArrayLauncher):
+    flag: Any
+    state: list[tuple[Cell, Cell]]
+    undo: list[tuple[Any, Any]]
+    def run(self, arrays: list[Any]) -> list[Any] | None: ...  # type: ignore[override]
 
 @disjoint_base
 class Lookup:
@@ -13,6 +21,7 @@ class Lookup:
     fed: list[bool]
     hidden: list[Cell]
     state: list[Cell]
+    shape_result: Callable[[Any], Any]
     is_stale: bool
     def __init__(
         self,

@@ -6,20 +6,31 @@ cdef enum:
     MAX_KEYED_BYTES = 256
 
 
+cdef class Replayable(ArrayLauncher):
+    """A kernel sets `flag[0]` if it meets a bad index. `undo` pairs each buffer of the state with
+    its value before the launch.
+    """
+
+    cpdef list run(self, list arrays):
+        """None after a bad index. The state is then as it was."""
+        outputs = ArrayLauncher.run(self, arrays)
+        if not self.flag[0]:
+            return outputs
+        self.flag[0] = 0
+        for buffer, before in self.undo or ():
+            buffer[...] = before
+        return None
+
+
 cdef class Lookup:
     """`fed` says which arguments go straight to the GPU. `hidden` has the cells that the host
     reads, and `state` those that the copy changes. `weights` pairs the cell of each real weight
     with a cell of the value that the copy last saw.
     """
 
-    cdef readonly object cache
-    cdef readonly list fed, hidden, state
-    cdef list weights
-    cdef object array_type
-    cdef public bint is_stale
-
     def __init__(self, cache, list fed, list hidden, list state, list weights):
-        self.cache, self.array_type = cache, sys.modules["numpy"].ndarray
+        self.cache, self.recordings = cache, cache.recordings
+        self.array_type = sys.modules["numpy"].ndarray
         self.fed, self.hidden, self.state, self.weights = fed, hidden, state, weights
 
     cpdef key_of(self, args, list hidden):
@@ -44,10 +55,10 @@ cdef class Lookup:
                 return None
         return tuple(key)
 
-    def replay(self, args):
+    cpdef list replay(self, args):
         """The outputs, if a recording fits the call just as it is."""
         cdef Py_ssize_t at
-        recording = self.cache.find(self.key_of(args, self.hidden))
+        cdef Replayable recording = self.recordings.get(self.key_of(args, self.hidden))
         if recording is None or self.is_stale:
             return None
         if not all_same(self.weights) or not all_same(recording.state):

@@ -13,15 +13,15 @@ from threadctx._driver.graphs import Graph
 from threadctx._libraries.theano import native
 from threadctx._libraries.theano.graphs import Cell, all_functions, intermediate_cells
 from threadctx._libraries.theano.pool import recordable
+from threadctx._libraries.theano.pool.lookup import Replayable
 from threadctx._libraries.theano.pool.replica_contexts import ReplicaContexts
 from threadctx._libraries.theano.pool.scan_loop import scans_without_copies
 from threadctx._serving.replay.cache import NotRecorded
-from threadctx._serving.replay.launcher import Launcher
 
 _ALIGNMENT = 256
 
 
-class Recording:
+class Recording(Replayable):
     """A graph of `work()` in a copy's context. It holds only while the cells in `state` have the
     arrays that they have now. `find_outputs()` gives those that each launch fills.
     """
@@ -35,21 +35,10 @@ class Recording:
         inputs: Sequence[Any] = (),
         find_outputs: Callable[[], list[Any]] = list,
     ) -> None:
-        self.state, self._flag = [(cell, [cell[0]]) for cell in state], memory.index_flag()
-        self.undo: list[tuple[Any, Any]] = []  # each buffer of the state, with its value before
+        self.state, self.flag = [(cell, [cell[0]]) for cell in state], memory.index_flag()
         graph = Graph(contexts.stream, partial(memory.collect, work), small_kernels_first=True)
-        self._launcher = Launcher(graph, contexts.weights_stream, inputs, find_outputs())
+        super().__init__(graph, contexts.weights_stream, inputs, find_outputs())
         self.memory = memory, graph
-
-    def run(self, inputs: Sequence[Any]) -> list[Any] | None:
-        """None if a kernel met a bad index. The state is then as it was."""
-        (outputs,) = self._launcher.run([(1, inputs)])
-        if not self._flag[0]:
-            return outputs
-        self._flag[0] = 0
-        for buffer, before in self.undo:
-            buffer[...] = before
-        return None
 
 
 def record(

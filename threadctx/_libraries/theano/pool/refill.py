@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from threadctx._libraries.theano import native
@@ -19,7 +20,7 @@ class Refill:
 
     def __init__(self, cells: list[Cell], fixed: FixedState, own_contexts: ReplicaContexts) -> None:
         self._cells, self._fixed, self._contexts = cells, fixed, own_contexts
-        self._cache = GraphCache[Recording](0)  # which keeps only the newest
+        self._cache = GraphCache[Recording](sys.maxsize)
         self._buffers: list[Any] = []
 
     def play(self) -> bool:
@@ -44,6 +45,6 @@ class Refill:
             except gpu_refusals():
                 self._cache.note_failure(key, "recording it failed")
         if recording := self._cache.recordings.get(key):
-            recording.run(())
+            recording.run([])
             self._fixed.put(self._cells, buffers)
         return recording is not None

@@ -16,7 +16,7 @@ from threadctx._libraries.theano.pool.lookup import Lookup
 from threadctx._libraries.theano.pool.memory import failures, release_frames
 from threadctx._libraries.theano.pool.recorder import Recording, as_list, record
 from threadctx._libraries.theano.pool.replica_contexts import ReplicaContexts
-from threadctx._serving.replay.cache import BEING_RECORDED, GraphCache, NotRecorded
+from threadctx._serving.replay.cache import BEING_RECORDED, NO_MEMORY, GraphCache, NotRecorded
 from threadctx._serving.replay.policy import Action, Purpose, Safety
 
 _MAX_ARGUMENT_BYTES = 64 << 20
@@ -121,7 +121,7 @@ class Replayer(Lookup):
         try:
             before = [cell[0].copy() for cell in self.state]
         except failures():
-            self.cache.note_failure(key, reason := "there was no memory to record it")
+            self.cache.note_failure(key, reason := NO_MEMORY)
             return ordinary(args, {}), reason
         result = self._call_with_room(ordinary, list(map(copy.copy, args)), {})
         after, reason = [cell[0] for cell in self.state], BEING_RECORDED

@@ -6,12 +6,13 @@ import copy
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Optional
+from typing import Any
 
 from threadctx._errors import ThreadCtxError
 from threadctx._libraries.theano.functions import call_without_access
 from threadctx._libraries.theano.graphs import Cell, cells_of, is_on_gpu
 from threadctx._libraries.theano.pool.fixed_state import FixedState
+from threadctx._libraries.theano.pool.jobs import QuickReplica
 from threadctx._libraries.theano.pool.link import Link
 from threadctx._libraries.theano.pool.random_state import RandomCells
 from threadctx._libraries.theano.pool.refill import Refill
@@ -49,7 +50,7 @@ class PrivateState:
         self.has_ended = False
 
 
-class Replica:
+class Replica(QuickReplica):
     """Make it with the compile lock held. Use it under a lock of it and of the variables.
 
     A signal handler may raise between any two steps, so each leaves it fit for the next call.
@@ -88,12 +89,12 @@ class Replica:
             any(id(cell) in self._weights for cell in each.read) for each in cells
         ]
         self.skip_reasons = skip_reasons
-        self.reason: str | None = None  # why a call was not replayed, until its caller clears this
-        self.counts = defaultdict[Optional[str], int](int)  # of calls, by that reason
+        self.counts, self.reseeded = defaultdict(int), self._random.reseeded
         self._replayers = [
             None if skip_reason else self._replayer(function)
             for function, skip_reason in zip(self._functions, skip_reasons)
         ]
+        self.quick = [None if self._state or self._mirror else each for each in self._replayers]
         replayed = {
             id(cell) for replayer in filter(None, self._replayers) for cell in replayer.state
         }
@@ -202,7 +203,7 @@ class Replica:
         own_contexts, replayer = self._own_contexts, self._replayers[index]
         if own_contexts and is_inside_update():
             wait_for_default_streams(own_contexts.originals)
-        if self._random.reseeded.any:
+        if self.reseeded.any:
             self._in_own_contexts(self._random.follow_seeds)
         if state or self._state or self._mirror:
             self._take_up(state)
@@ -220,6 +221,9 @@ class Replica:
         result, reason = replayer.call(args, kwargs or {}, ordinary, purpose)
         self.reason = reason or earlier
         return result
+
+    def memory(self) -> int:
+        return sum(replayer.cache.memory() for replayer in filter(None, self._replayers))
 
     def function(self, index: int) -> Callable[..., Any]:
         return lambda *args, **kwargs: self.call(None, index, args, kwargs)
