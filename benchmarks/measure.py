@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -23,11 +24,13 @@ class Figure:
 
 def interleave(cases: dict[str, Callable[[], float]], unit: str, rounds: int) -> dict[str, Figure]:
     """Runs each case once to warm up, then `rounds` times in rotation, and prints the figures."""
+    gc.freeze()  # a full collection with PyTorch loaded takes longer than a round
     samples: dict[str, list[float]] = {name: [] for name in cases}
     names = list(cases)
     for turn in range(rounds + 1):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             samples[name].append(cases[name]())
+    gc.unfreeze()
     figures = {}
     for name, values in samples.items():
         low, median, high = statistics.quantiles(values[1:], n=4, method="inclusive")

@@ -9,8 +9,10 @@ CONFIGS = {
     **dict.fromkeys(("albert", "electra", "roformer", "ernie", "gpt_neox"), TEXT | WIDE),
     "modernbert": TEXT | WIDE | {"cls_token_id": 1, "sep_token_id": 2},
     **dict.fromkeys(("distilbert", "gpt2", "opt", "bloom", "clip_text_model"), TEXT | SIZES),
-    **dict.fromkeys(("llama", "qwen2", "mistral", "phi3"), DECODER),
-    **dict.fromkeys(("qwen3", "gemma2", "mixtral"), DECODER | {"head_dim": 16}),
+    **dict.fromkeys(("llama", "qwen2", "phi3"), DECODER),
+    # The cache of a sliding window holds a tensor that has no rows.
+    **dict.fromkeys(("mistral", "gemma2"), DECODER | {"head_dim": 16, "use_cache": False}),
+    **dict.fromkeys(("qwen3", "mixtral"), DECODER | {"head_dim": 16}),
     "t5": TEXT | SIZES | {"d_ff": 96},
     **dict.fromkeys(("vit", "dinov2", "clip_vision_model", "siglip_vision_model", "beit"), WIDE),
     **dict.fromkeys(("wav2vec2", "hubert"), WIDE),

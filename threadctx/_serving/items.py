@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import ctypes
 import operator
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
@@ -49,7 +50,10 @@ def _undos(value: Any, depth: int) -> Iterator[Callable[[], object]]:
     elif isinstance(value, tuple):
         parts = value
     elif hasattr(value, "dtype"):
-        if hasattr(value, "copy_"):  # PyTorch's
+        if getattr(value, "is_cpu", False) and value.is_contiguous():  # an op gives up the GIL
+            address, size = value.data_ptr(), value.nbytes
+            yield partial(_put_back, value, address, ctypes.string_at(address, size))
+        elif hasattr(value, "copy_"):
             yield partial(value.detach().copy_, value.detach().clone())
         elif getattr(getattr(value, "flags", None), "writeable", hasattr(value, "fill")):
             yield partial(operator.setitem, value, ..., copy.copy(value))
@@ -58,6 +62,11 @@ def _undos(value: Any, depth: int) -> Iterator[Callable[[], object]]:
     if not PLAIN.issuperset(map(type, parts)):
         for part in parts:
             yield from _undos(part, depth + 1)
+
+
+def _put_back(tensor: Any, address: int, data: bytes) -> None:
+    if (tensor.data_ptr(), tensor.nbytes) == (address, len(data)):
+        ctypes.memmove(address, data, len(data))
 
 
 def _refill(container: Any, contents: Any) -> None:

@@ -70,7 +70,8 @@ def serve(name, device, dtype="float32", head=None):
 
 
 def refusals(names, *options):
-    return {name: why for name in names if (why := serve(name, *options))}
+    print(found := {name: why for name in names if (why := serve(name, *options))})
+    return found
 
 
 @pytest.mark.torch
@@ -94,5 +95,4 @@ def test_more_models(group):
 
 @pytest.mark.real_gpu
 def test_models_that_are_refused_still_give_their_answers():
-    print(found := refusals(REFUSED.split(","), "cuda"))
-    assert "padded encoder" in found
+    assert "padded encoder" in refusals(REFUSED.split(","), "cuda")

@@ -256,7 +256,7 @@ class ModelPool(_Predictor, TheanoPool):
 
     def reset_states(self) -> None:
         """Reset the model's own states. Open sessions keep theirs."""
-        access = AccessSet((), self._updating.changes.objects, for_pool=True)
+        access = AccessSet((), self._reading.reads.objects, for_pool=True)
         call_with_access(access, self._model.reset_states)
 
 

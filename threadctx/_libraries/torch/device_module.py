@@ -55,6 +55,8 @@ class DeviceModule:
         self.use(module)
         self.thread = ModelThread(self._step)
         self.recordings.wake = self.thread.wake
+        if device.type == "cuda" and not options.not_replayed:
+            self.thread.call(self._bound, self.recordings.start, module)
 
     def use(self, module: Any) -> None:
         options, recordings = self._options, self.recordings

@@ -3,6 +3,7 @@
 
 A check borrows its references. Counting them would write to memory that other cores have cached.
 With no GIL, another thread could free them, so there it reads a copy of each container.
+From 3.12, Python reports writes to dicts, which then need reading only after one.
 """
 
 cimport cython
@@ -18,8 +19,25 @@ cdef extern from "Python.h":
     #else
     #define TC_HAS_GIL 1
     #endif
+
+    static unsigned long long tc_dict_writes = 1;
+    #if PY_VERSION_HEX >= 0x030C0000 && TC_HAS_GIL
+    static int tc_count_write(PyDict_WatchEvent event, PyObject *dict, PyObject *k, PyObject *v) {
+        tc_dict_writes += event != PyDict_EVENT_DEALLOCATED;
+        return 0;
+    }
+    static int tc_watch(PyObject *dict) {
+        static int watcher = -1;
+        watcher = watcher < 0 ? PyDict_AddWatcher(tc_count_write) : watcher;
+        return (watcher >= 0 && !PyDict_Watch(watcher, dict)) || (PyErr_Clear(), 0);
+    }
+    #else
+    #define tc_watch(dict) 0
+    #endif
     """
     const bint TC_HAS_GIL
+    unsigned long long tc_dict_writes
+    bint tc_watch(object)
     void *Py_TYPE(PyObject *)
     char *PyBytes_AS_STRING(PyObject *)
     Py_ssize_t PyBytes_GET_SIZE(PyObject *)
@@ -65,6 +83,8 @@ cdef class Guards:
     """Each guard has a `name`, for saying what has changed. It keeps what it saw alive."""
 
     cdef list empty, empty_names, dicts, entries, lists, sets, attributes, types, probes, memory
+    cdef unsigned long long writes_seen
+    cdef bint has_unwatched
 
     def __cinit__(self):
         self.empty, self.empty_names, self.dicts, self.entries = [], [], [], []
@@ -73,6 +93,7 @@ cdef class Guards:
 
     def add_dict(self, str name, subject):
         """Most are empty, such as the dozen for hooks in each PyTorch module."""
+        self.has_unwatched |= not tc_watch(subject)
         items = tuple([each for item in dict.items(subject) for each in item])
         if items:
             self.dicts.append((name, subject, items))
@@ -81,6 +102,7 @@ cdef class Guards:
             self.empty_names.append(name)
 
     def add_entry(self, str name, dict subject, str key):
+        self.has_unwatched |= not tc_watch(subject)
         self.entries.append((name, subject, key, subject.get(key, MISSING)))
 
     def add_list(self, str name, subject):
@@ -105,15 +127,13 @@ cdef class Guards:
         """It is read last, so other guards can show that it is still there."""
         self.memory.append((name, address, (<char *>address)[:size]))
 
-    def first_change(self):
-        """Its name, or None."""
+    cdef object changed_dict(self):
         cdef Py_ssize_t at, item, position
         cdef PyObject *guards = <PyObject *>self.empty
         cdef PyObject *subject
         cdef PyObject *seen
         cdef PyObject *key
         cdef PyObject *value
-        cdef tuple guard
         for at in range(PyList_GET_SIZE(guards)):
             if PyDict_GET_SIZE(PyList_GET_ITEM(guards, at)):
                 return self.empty_names[at]
@@ -139,7 +159,20 @@ cdef class Guards:
                 value = <PyObject *>held
             if not is_same(part(guards, at, 3), <PyObject *>MISSING if value == NULL else value):
                 return self.entries[at][0]
-        guards = <PyObject *>self.lists
+        return None
+
+    def first_change(self):
+        """Its name, or None."""
+        cdef unsigned long long writes = tc_dict_writes
+        cdef Py_ssize_t at, item
+        cdef PyObject *subject
+        cdef PyObject *seen
+        cdef PyObject *guards = <PyObject *>self.lists
+        cdef tuple guard
+        if self.has_unwatched or self.writes_seen != writes:
+            if (name := self.changed_dict()) is not None:
+                return name
+            self.writes_seen = writes
         for at in range(PyList_GET_SIZE(guards)):
             subject, seen = part(guards, at, 1), part(guards, at, 2)
             if not TC_HAS_GIL:

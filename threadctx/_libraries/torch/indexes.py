@@ -53,14 +53,16 @@ class IndexCheck:
         for each, spread in zip(op.made, tensors_in(moved)):
             self._origins[each._cdata] = at, spread, each
 
-    def limits(self) -> list[tuple[int, bytearray]]:
-        """One for each column, or just one if they are all the same."""
-        found = {at: limits.tolist() for at, limits in self._limits.items()}
-        return [
-            (at, bytearray(array("q", each if len(set(each) - {_NO_LIMIT}) > 1 else [min(each)])))
-            for at, each in found.items()
-            if min(each) < _NO_LIMIT
-        ]
+    def limits(self, earlier: list[tuple[int, bytearray]]) -> list[tuple[int, bytearray]]:
+        """One for each column, or just one if they are all the same. None is above an earlier."""
+        found = {at: array("q", table).tolist() for at, table in earlier}
+        for at, limits in self._limits.items():
+            new, old = limits.tolist(), found.get(at, [_NO_LIMIT])
+            old = old if len(old) == len(new) else [min(old)] * len(new)
+            new = list(map(min, old, new))
+            if min(new) < _NO_LIMIT:
+                found[at] = new if len(set(new) - {_NO_LIMIT}) > 1 else [min(new)]
+        return [(at, bytearray(array("q", each))) for at, each in found.items()]
 
 
 def _lookups(op: Op) -> Iterator[tuple[Any, int, bool]]:

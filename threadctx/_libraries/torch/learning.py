@@ -65,10 +65,8 @@ class Learner:
     def watch(self, call: TorchCall, args: Any, kwargs: Any, inputs: list[Any]) -> Any:
         """Makes a real call, once, and learns from it."""
         tracer, before = Tracer(inputs, self._device), Tree((args, kwargs), False)
-        try:
-            result, reason = self._trace(tracer, call, eager.forward, self.function, args, kwargs)
-        finally:
-            _note_limits(call, tracer)
+        result, reason = self._trace(tracer, call, eager.forward, self.function, args, kwargs)
+        call.kind.limits = tracer.indexes.limits(call.kind.limits)
         after = Tree((args, kwargs), False)
         is_same = [*map(id, before.leaves)] == [*map(id, after.leaves)]
         if not is_same or (before.spec != after.spec and not before.oddity):
@@ -89,10 +87,9 @@ class Learner:
 
     def check_indexes(self, call: TorchCall, args: Any, kwargs: Any, inputs: list[Any]) -> Any:
         tracer = Tracer(inputs, self._device)
-        try:
-            return tracer.watch(partial(eager.forward, self.function, args, kwargs))
-        finally:
-            _note_limits(call, tracer)
+        result = tracer.watch(partial(eager.forward, self.function, args, kwargs))
+        call.kind.limits = tracer.indexes.limits(call.kind.limits)
+        return result
 
     def check_locals(self, call: TorchCall) -> None:
         """A call brings its thread's values only of those that the model was known to read."""
@@ -157,11 +154,6 @@ class Learner:
         if not is_new and before.blind_spot:
             tracer.effects = tracer.effects or before.blind_spot.replace("._modules", "")
         return result, tracer.effects or tracer.draws or (NOT_WATCHED if is_new else None)
-
-
-def _note_limits(call: TorchCall, tracer: Tracer) -> None:
-    """A call that failed has shown only some, so the earlier ones stay."""
-    call.kind.limits = list((dict(call.kind.limits) | dict(tracer.indexes.limits())).items())
 
 
 def _is_set_elsewhere(local: threading.local) -> bool:

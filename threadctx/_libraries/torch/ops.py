@@ -23,11 +23,13 @@ class Block:
     """One storage, which all its views share.
 
     If it holds rows, the byte at offset n belongs to row `n // step % rows`. `mixing` says why some
-    value in it depends on several, and `drawn` where a random one came from.
+    value in it depends on several, and `drawn` where a random one came from. It `is_blank` until an
+    op writes to it, and `is_picked` if it comes from only a part of some weight.
     """
 
     def __init__(self, tensor: Any, source: Source, *, outlives: bool = False) -> None:
         self.source, self.outlives, self.step, self.is_blank = source, outlives, 0, False
+        self.is_picked = False
         self.mixing: str | None = None
         self.drawn: str | None = None
         self._pin = StorageWeakRef(tensor.untyped_storage())  # so that no other takes its address

@@ -133,9 +133,7 @@ class KnownLayout:
             forms = [[(dtype, *shape[1:]) for dtype, *shape in p.outputs] for p in (joined, alone)]
             if alone.mixing or joined.spec != alone.spec or forms[0] != forms[1]:
                 return "the shape of its result depends on the number of rows"
-            if joined.signature != alone.signature:
-                break
-            if joined.has_values_of(alone, 8, self._device):
+            if joined.signature == alone.signature and joined.has_values_of(alone, 8, self._device):
                 return None
         return "its answer depends on the number of rows"
 

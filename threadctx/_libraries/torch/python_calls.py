@@ -33,13 +33,11 @@ class PythonWatcher:
         self.effects: str | None = None
         self.draws: str | None = None
         self.asks_of_capture: str | None = None
-        self.is_paused = self.has_imported = False
+        self.has_imported = False
         self._seen: set[object] = set()
         self._set: set[ContextVar[Any]] = set()
 
     def on_event(self, frame: FrameType, event: str, called: Any) -> None:
-        if self.is_paused:
-            return
         if event == "call" and frame.f_code not in self._seen:
             self._seen.add(frame.f_code)
             self._on_new_code(frame)

@@ -122,6 +122,15 @@ class Lane(LaneLock):
         self._stream, self._workspaces = own = spare.pop()
         weakref.finalize(self, spare.append, own).atexit = False
 
+    def start_cudnn(self) -> None:
+        """Before this thread's first use of it, which makes streams in the current context.
+
+        A recurrent layer's capture takes those in, and then their context cannot be synchronised.
+        """
+        with torch.cuda.stream(torch.cuda.ExternalStream(self._stream.handle, self._device)):
+            self._stream.call_in_context(_run_a_recurrent_layer, self._device)
+            self._stream.synchronize()
+
     def record(self, function: Any, call: TorchCall, proof: Proof) -> TorchRecording:
         """Hold the lane. It is made with zeros, so a check on the call's values shows any leak."""
         device, stream = self._device.index, self._stream
@@ -207,6 +216,11 @@ class Lane(LaneLock):
             Port(each, self._pinned.start + at, call.rows, _row_of(each, value))
             for each, at, value in zip_longest(tensors, offsets, pads)
         ]
+
+
+def _run_a_recurrent_layer(device: Any) -> None:
+    layer = torch.nn.GRU(8, 8, 2, device="meta").to_empty(device=device)  # it draws no numbers
+    layer(torch.zeros(2, 1, 8, device=device))
 
 
 def _row_of(tensor: Any, value: Any) -> bytes | None:

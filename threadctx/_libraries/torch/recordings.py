@@ -62,6 +62,11 @@ class Recordings(Replayer):
         self._first_lanes: dict[Hashable, int] = {}
         self._is_tidy = True
 
+    def start(self, module: Any) -> None:
+        if any(isinstance(each, torch.nn.RNNBase) for each in module.modules()):
+            self.lanes.append(recorder.Lane(self._device))
+            self.lanes[0].start_cudnn()
+
     def drop_all(self) -> None:
         with self._lock:
             self.routes, self.guards = {}, Guards()
@@ -90,7 +95,7 @@ class Recordings(Replayer):
         return plan
 
     def note_busy(self, plan: TorchPlan) -> None:
-        """Each of its lanes was in use."""
+        """Its launches have often had to wait for a lane."""
         most = min(max(_MOST_COPIES // max(plan.largest, 1), 2), self.max_lanes)
         with self._lock:
             if len(plan.recordings) < most and self._plans.get(plan.key) is plan:

@@ -35,6 +35,7 @@ cdef struct Managed:
 cdef enum:
     DLPACK_CPU = 1
     ALIGNMENT = 64
+    MAX_PRESSURE = 24
 
 cdef object from_dlpack = torch._C._from_dlpack
 cdef dict DLPACK_CODES = {
@@ -185,6 +186,7 @@ cdef class Plan:
     cdef public Py_ssize_t length, size
     cdef public set row_counts
     cdef public list cuts, recordings
+    cdef Py_ssize_t pressure  # it rises when more than a quarter of its launches wait for a lane
 
     cpdef bint takes(self, calls) except -1:
         cdef TorchCall call
@@ -247,9 +249,12 @@ cdef class Replayer:
         try:
             for recording in recordings:
                 if recording.lane.acquire(False):
+                    plan.pressure -= plan.pressure > 0
                     break
             else:
-                if self.running > len(recordings):
+                plan.pressure += 3
+                if plan.pressure >= MAX_PRESSURE and self.running > len(recordings):
+                    plan.pressure = 0
                     self.note_busy(plan)
                 self.waits += 1
                 recording = recordings[self.waits % len(recordings)]

@@ -99,7 +99,7 @@ class RowProof:
             if label in labels:
                 self._mark(each, labels.index(label), inner, op.before.get(id(each)))
             elif each.numel():
-                self._block_of(each).mixing = f"{op.name} works across rows{here()}"
+                self._block_of(each).mixing = f"a further result of {op.name} is used"
 
     def _mark(self, tensor: Any, axis: int, inner: int, before: Any) -> None:
         block = self._block_of(tensor)
@@ -117,8 +117,8 @@ class RowProof:
         if block.outlives or not self._is_alike(tensor, axis, inner):
             raise Mixing(_BY_POSITION)
         # Weights that are all equal now, as fresh zeros are, show nothing.
-        is_flat = tensor.is_floating_point() and tensor.numel() and tensor.min() == tensor.max()
-        if block.source is Source.WEIGHTS and is_flat:
+        is_open = block.source is Source.WEIGHTS and block.is_picked and tensor.is_floating_point()
+        if is_open and tensor.numel() and tensor.min() == tensor.max():
             raise Mixing(_BY_POSITION)
 
     def _is_alike(self, tensor: Any, axis: int, inner: int) -> bool:

@@ -15,9 +15,12 @@ from threadctx._libraries.torch.op_rules import FACTORIES, RANKINGS, is_recordab
 from threadctx._libraries.torch.ops import Block, Op, Source, is_plain, storage_of, tensors_in
 from threadctx._libraries.torch.python_calls import PythonWatcher, here
 from threadctx._libraries.torch.row_proof import Mixing, RowProof
+from threadctx._libraries.torch.unwatched import call_unwatched
 
 # PyTorch may use these or not, depending on whether an axis has length 1.
 _INCIDENTAL = frozenset(("add", "clone", "mul"))
+_LOOKUPS = frozenset(("embedding", "gather", "index", "index_select"))
+_UNSEEN = "it uses memory that no op of PyTorch's has written"
 _WITH_SIZES = frozenset(("arange", "linspace"))
 
 
@@ -84,12 +87,19 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
             source = Source.WEIGHTS if tensor.device == self._device else Source.CONSTANTS
             block = self._blocks[storage_of(tensor)] = Block(tensor, source, outlives=True)
             self.read.append(tensor)
-            self.signature.add(storage_of(tensor))
+            is_number = tensor.is_cpu and not tensor.dim()  # TorchScript makes those with no op
+            self.signature.add(repr(tensor.item()) if is_number else storage_of(tensor))
         return block
 
     def note_result(self, tensors: list[Any]) -> None:
+        self._refuse_blank(list(filter(is_plain, tensors)))
         for block in map(self.block_of, filter(is_plain, tensors)):
             self.draws, self.mixing = self.draws or block.drawn, self.mixing or block.mixing
+
+    def _refuse_blank(self, tensors: list[Any]) -> None:
+        """A kernel that the dispatcher does not see may have filled them."""
+        if any(self.block_of(each).is_blank and each.numel() for each in tensors):
+            self.effects = self.effects or _UNSEEN + here()
 
     def _on_escape(self, tensor: Any, how: str) -> None:
         if how in ("tolist", "numpy") and is_plain(tensor):
@@ -116,11 +126,7 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         self.not_recordable = self.not_recordable or reason + here()
 
     def __torch_dispatch__(self, op: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.python.is_paused = True
-        try:
-            return self._dispatch(op, args, kwargs or {})
-        finally:
-            self.python.is_paused = False
+        return call_unwatched(self._dispatch, op, args, kwargs or {})
 
     def _dispatch(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         is_known = function.namespace in ("aten", "prim")
@@ -133,7 +139,7 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         if op.name == "lift_fresh":
             self._blocks[storage_of(args[0])] = Block(args[0], Source.CONSTANTS)
             self.signature.update(args[0].flatten()[:8].tolist())
-            if args[0].is_cuda:
+            if args[0].is_cuda and args[0].numel():
                 self._refuse_recording("it moves values between the GPU and the host")
         elif op.name in FACTORIES:
             op.given = []
@@ -170,6 +176,12 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
             drawn = f"it draws random numbers{here()}"
             if not all(each.is_cpu for each in op.made):  # on the CPU it may never be used
                 self.draws = drawn
+        if any(block.is_blank for block in blocks):
+            self._refuse_blank([each for each in op.given if not any(each is w for w in op.written)])
+        is_picked = op.name in _LOOKUPS or any(
+            block.is_picked or (block.outlives and each.nbytes < each.untyped_storage().nbytes())
+            for each, block in zip(op.given, blocks)
+        )
         op.made += [each for each in op.written if not any(each is made for made in op.made)]
         for each in op.made:
             if storage_of(each) not in storages:
@@ -177,11 +189,15 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
                 self.block_of(each).is_blank = "empty" in op.name
                 self.largest = max(self.largest, each.nbytes)
             block = self.block_of(each)
-            block.source, block.drawn = max(block.source, source), block.drawn or drawn
+            if not block.outlives:
+                block.source, block.drawn = max(block.source, source), block.drawn or drawn
+                block.is_picked |= is_picked
         if not op.made or _has_data_dependent_shape(op):
             self._note_read(op.given, op.name)
         if self._is_trial:
             self._note_trial(op, source)
+        for each in op.written:
+            self.block_of(each).is_blank = False
 
     def _note_trial(self, op: Op, source: Source) -> None:
         on_cpu = {each.is_cpu for each in op.given + op.made}
@@ -199,9 +215,8 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
             with suppress(Mixing):
                 self.ranked = self.rows.first_row(op.given[0]) if self.rows else op.given[0]
         if self.rows:
+            op.made = [each for each in op.made if not self.block_of(each).outlives] or op.made
             self.rows.follow(op)
-        for each in op.written:
-            self.block_of(each).is_blank = False
 
 
 def _has_data_dependent_shape(op: Op) -> bool:

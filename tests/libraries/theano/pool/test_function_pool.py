@@ -365,7 +365,7 @@ def test_batching_is_refused_where_rows_are_not_independent():
     }.items():
         with pytest.raises(ThreadCtxError, match=reason):
             FunctionPool(function, 1, max_batch_size=4)
-    for reason, output in {"one row changes": x - x.mean(0), "a row for each": x.T}.items():
+    for reason, output in {"Sum works across rows": x - x.mean(0), "a row for each": x.T}.items():
         pool = FunctionPool(function := theano.function([x], output), 1, max_batch_size=4)
         for xs in ([floats(1, 5)] * 3, list(floats(3, 1, 5))):
             for future, each in zip(together(pool, xs), xs):

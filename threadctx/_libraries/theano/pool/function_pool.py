@@ -58,7 +58,7 @@ class TheanoPool(Pool[Any]):
         variables = [cell for each in map(cells_of, originals) for cell in each.read + each.changed]
         whole_pool = [None]  # as if a variable, so that updates exclude calls that read no other
         self._reading = AccessSet([*variables, whole_pool], for_pool=True)
-        self._updating = AccessSet((), [*variables, whole_pool], for_pool=True, overwrites=True)
+        self._updating = AccessSet((), variables, [whole_pool], for_pool=True, overwrites=True)
         self._contexts = cuda_contexts_of(v for each in originals for v in each.maker.fgraph.inputs)
         memory = None if max_memory is None else parse_size(max_memory)
         maker = CopyMaker(originals, self._reading, size, devices, private_streams, replay, memory)
