@@ -40,6 +40,14 @@ def minilm() -> str:
     return folder
 
 
+def quick_tokenizer() -> Any:
+    """The Rust tokenizer that Transformers wraps. It gives ids alone, and 0 is the padding."""
+    inner = transformers.AutoTokenizer.from_pretrained(minilm()).backend_tokenizer
+    inner.no_padding()
+    inner.enable_truncation(LONGEST)
+    return lambda texts: [each.ids for each in inner.encode_batch_fast(texts)]
+
+
 def tokenizer() -> Any:
     plain = transformers.AutoTokenizer.from_pretrained(minilm())
     return functools.partial(plain, truncation=True, max_length=LONGEST)
@@ -50,15 +58,15 @@ class Embedder(torch.nn.Module):
         super().__init__()
         self.encoder = transformers.AutoModel.from_pretrained(minilm()).to("cuda", dtype).eval()
 
-    def forward(self, **tokens: Any) -> Any:
-        states, mask = self.encoder(**tokens).last_hidden_state, tokens["attention_mask"]
+    def forward(self, input_ids: Any, attention_mask: Any = None, **more: Any) -> Any:
+        mask = (input_ids != 0).long() if attention_mask is None else attention_mask
+        states = self.encoder(input_ids, attention_mask=mask, **more).last_hidden_state
         return torch.nn.functional.normalize((states * mask[..., None]).sum(1).float())
 
 
-def text_pool(model: Any, **options: Any) -> ModelPool:
-    return ModelPool(
-        model, replay=True, max_batch_size=64, preprocess=tokenizer(), pad=0, **options
-    )
+def text_pool(model: Any, make_tokenizer: Any = quick_tokenizer, **options: Any) -> ModelPool:
+    options |= {"replay": True, "max_batch_size": 64, "pad": 0}
+    return ModelPool(model, preprocess=make_tokenizer(), **options)
 
 
 def sentence_transformer(dtype: Any) -> Any:

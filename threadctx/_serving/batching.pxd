@@ -1,11 +1,12 @@
 cimport cython
 
-from threadctx._serving.replicas cimport Replicas
+from threadctx._serving.replicas cimport Replicas, Slot
 from threadctx._serving.requests cimport Call, Queue, Request
 
 @cython.final
 cdef class Batcher:
     cdef Queue queue, raw_queue
+    cdef Slot preprocessor
     cdef Replicas replicas
     cdef Py_ssize_t max_batch_size, max_waiting, batches_per_gpu, bulk_per_gpu
     cdef Py_ssize_t load, returning  # the calls that are not bulk, and those that have an outcome
@@ -15,3 +16,4 @@ cdef class Batcher:
     cdef bint has_room(self, Queue queue, bint is_bulk) noexcept
     cdef Request next_in(self, Queue queue)
     cdef list take(self, Queue queue, Request first)
+    cdef list with_other_lengths(self, list batch, Py_ssize_t rows)

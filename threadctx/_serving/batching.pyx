@@ -2,11 +2,11 @@
 
 cimport cython
 
-from threadctx._serving.replicas cimport Slot
 from threadctx._serving.waking cimport now
 
 cdef double MIN_PATIENCE = 0.005, MAX_PATIENCE = 0.05  # seconds for which a batch may wait to grow
 cdef Py_ssize_t MAX_PASSES = 4  # of single calls' batches, before the bulk has a turn
+cdef Py_ssize_t MAX_STRETCH = 4  # how many times its own bucket a call may be padded to
 
 
 @cython.final
@@ -15,6 +15,7 @@ cdef class Batcher:
 
     def __init__(self, Replicas replicas, max_batch_size, max_waiting):
         self.queue, self.raw_queue, self.replicas = Queue(), Queue(), replicas
+        self.preprocessor = Slot(None, None, None)
         self.max_batch_size, self.max_waiting = max_batch_size, max_waiting
         self.patience, self.batches_per_gpu = MIN_PATIENCE, 2
 
@@ -28,13 +29,15 @@ cdef class Batcher:
         cdef Queue queue = self.raw_queue if call.is_raw else self.queue
         if call.key is None or queue.limited >= self.max_waiting:
             return False
+        if is_bulk and count < wanted and self.raw_queue.bulk + self.preprocessor.is_bulk:
+            return not call.is_raw  # more like it are on their way
         if not is_bulk:
             if self.load <= slots:
                 return False
             wanted = min(self.load // min(self.batches_per_gpu * gpus, slots), wanted)
             # They may call again at once, and a batch would wait for the GIL anyway.
             if self.returning and queue.size - queue.bulk < wanted and (
-                    call.is_raw or not call.max_rows):
+                    call.is_raw or call.family is None):
                 return True
         if count < wanted and self.replicas.busy >= gpus:
             for slot in self.replicas.slots:
@@ -81,6 +84,32 @@ cdef class Batcher:
             if batch and rows > (first.call.max_rows or self.max_batch_size):
                 break
             batch.append(request)
+        if first.call.family is not None and not first.is_bulk and self.patience == MIN_PATIENCE:
+            batch = self.with_other_lengths(batch, rows)
         for request in batch:
             queue.remove(request)
+        return batch
+
+    cdef list with_other_lengths(self, list batch, Py_ssize_t rows):
+        """While batches are quick and small, padding costs less than another launch would.
+
+        The longest come first, so that the first call of any part of the batch sets its length.
+        """
+        cdef Call call, longest = (<Request>batch[0]).call
+        cdef Py_ssize_t least = longest.bucket, at
+        own = (<Request>batch[0]).members
+        for members in self.queue.groups.values():
+            call, more = (<Request>next(iter(members))).call, 0
+            if call.family is not longest.family or members is own or len(members) > call.max_rows:
+                continue
+            if max(call.bucket, longest.bucket) > MAX_STRETCH * min(call.bucket, least):
+                continue
+            for request in members:
+                more += (<Request>request).call.rows
+            if 2 * (rows + more) <= min(call.max_rows, longest.max_rows):
+                rows, least, at = rows + more, min(call.bucket, least), 0
+                while at < len(batch) and (<Request>batch[at]).call.bucket > call.bucket:
+                    at += 1
+                batch[at:at] = members
+                longest = (<Request>batch[0]).call
         return batch

@@ -4,8 +4,8 @@ from threadctx._serving.locks cimport Job
 from threadctx._serving.waking cimport Signal
 
 cdef class Call:
-    cdef public object key, skip_reason
-    cdef public Py_ssize_t rows, max_rows
+    cdef public object key, family, skip_reason
+    cdef public Py_ssize_t rows, max_rows, bucket
     cdef public bint uses_replica, is_raw
 
 @cython.final

@@ -8,6 +8,8 @@ from threadctx._serving.locks import Job
 @disjoint_base
 class Call:
     key: Hashable | None
+    family: object
+    bucket: int
     skip_reason: str | None
     rows: int
     max_rows: int

@@ -13,7 +13,8 @@ cdef class Call:
     """One caller's arguments, in a back end's own subclass.
 
     Calls may be joined if their keys are equal, up to `max_rows` if that is set. With no key,
-    `skip_reason` says why. A call that `is_raw` must be preprocessed first, and one that does not
+    `skip_reason` says why. Those of one `family` differ only in the length that they are padded to,
+    which is their `bucket`. A call that `is_raw` must be preprocessed first, and one that does not
     use a replica takes its own locks and is counted by its back end.
     """
 

@@ -74,9 +74,10 @@ cdef class Scheduler:
         """Also in a forked child, which has none of the other threads."""
         cdef Slot slot
         self.lock, self.unfinished, self.outcomes = threading.RLock(), threading.Lock(), Outcomes()
-        self.replicas, self.preprocessor = Replicas(), Slot(None, None, None)
+        self.replicas = Replicas()
         self.batcher = Batcher(self.replicas, self.max_batch_size, self.max_waiting)
         self.queue, self.raw_queue = self.batcher.queue, self.batcher.raw_queue
+        self.preprocessor = self.batcher.preprocessor
         self.timer, self.by_age, self.workers, self.threads = None, deque(), [], []
         self.submitted = self.without_replica = 0
         for slot in self.slots:
@@ -326,7 +327,7 @@ cdef class Scheduler:
 
     cdef int assign(self, Slot slot, Call call, bint is_bulk) except -1:
         if slot is self.preprocessor:
-            slot.users += 1
+            slot.users, slot.is_bulk = slot.users + 1, is_bulk
             return 0
         self.without_replica += not call.uses_replica
         slot.key, slot.is_bulk = call.key, is_bulk
@@ -514,7 +515,7 @@ cdef class Scheduler:
                 call, request.value = request.value, None
                 request.set_call(call, self.joins)
         with self.lock:
-            self.preprocessor.users -= 1
+            self.preprocessor.users, self.preprocessor.is_bulk = self.preprocessor.users - 1, False
             for request in batch:
                 request.options = self.slots
                 bad.append(request) if request.error is not None else self.queue.add(request)

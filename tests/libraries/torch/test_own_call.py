@@ -272,7 +272,7 @@ def test_a_recording_owns_all_that_it_uses_or_is_refused():
             return torch.autograd.grad(m.layer(x).tanh().sum(), x)[0]
 
     for forward, reason in (
-        (doubled, "see"),
+        (doubled, "cupy"),
         (lambda m, x: torch.fft.rfft(x).abs(), "not known to be safe to record"),
         (forces, None),
     ):
@@ -300,7 +300,10 @@ def test_memory_depends_on_neither_callers_nor_the_order_of_lengths():
         before = torch.cuda.memory_allocated()
         for thread in [ThreadPoolExecutor(1) for _ in range(16)]:
             thread.submit(pool, x).result()
-        assert (sizes[1] < 1.5 * sizes[0], torch.cuda.memory_allocated() <= before) == (True, True), sizes
+        assert (sizes[1] < 1.5 * sizes[0], torch.cuda.memory_allocated() <= before) == (
+            True,
+            True,
+        ), sizes
 
 
 @pytest.mark.real_gpu

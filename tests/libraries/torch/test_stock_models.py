@@ -20,12 +20,14 @@ ON_A_GPU = (
     "bert roberta deberta-v2 distilbert modernbert gpt2 llama t5",
 )
 MORE = (
-    "xlm-roberta albert electra roformer ernie gpt_neox opt clip_text_model lora:bert lora:llama",
+    "xlm-roberta albert electra ernie gpt_neox opt clip_text_model lora:bert lora:llama",
     "qwen2 qwen3 mistral phi3 gemma2 classifier:llama classifier:bert",
     "vit dinov2 siglip_vision_model beit hubert swin",
     "vision:densenet121 vision:regnet_y_400mf vision:shufflenet_v2_x0_5 timm:mobilevit_xxs",
 )
-REFUSED = "detection:fasterrcnn_mobilenet_v3_large_320_fpn,padded encoder,mpnet,mixtral,bloom"
+REFUSED = (
+    "detection:fasterrcnn_mobilenet_v3_large_320_fpn,padded encoder,mpnet,mixtral,bloom,roformer"
+)
 
 
 def serve(name, device, dtype="float32", head=None):

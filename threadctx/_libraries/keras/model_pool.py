@@ -18,23 +18,13 @@ from threadctx._libraries.keras.training import Trainer, trainer, view_with
 from threadctx._libraries.theano.compiling import compile_lock
 from threadctx._libraries.theano.graphs import Cell, cells_of
 from threadctx._libraries.theano.locking import call_with
-from threadctx._libraries.theano.pool.backend import TheanoBackend
 from threadctx._libraries.theano.pool.function_pool import Served, TheanoPool
-from threadctx._libraries.theano.pool.jobs import Job, whole_job
 from threadctx._libraries.theano.pool.replica import Replica
 from threadctx._patching.patches import require_supported
 from threadctx._scope import registry
 from threadctx._serving.locks import AccessSet, call_with_access, called_by_pool
 from threadctx._serving.scheduler import Scheduler
 from threadctx._serving.updating import Updating
-
-
-def _batch_size_of(*args: Any, **kwargs: Any) -> tuple[Any, bool]:
-    """The batch size among `predict`'s arguments, and whether the rest are defaults."""
-    names = ("batch_size", "verbose")
-    options = dict(zip(names, args), **kwargs)
-    is_plain = len(options) == len(args) + len(kwargs) and options.keys() <= set(names)
-    return options.get("batch_size"), is_plain and not options.get("verbose")
 
 
 def _is_generator(x: Any) -> bool:
@@ -68,25 +58,6 @@ class _Predictor:
 
 def _call_batch(scheduler: Scheduler, served: Served, *args: Any) -> Any:
     return scheduler.call(served.job(args, {}))
-
-
-def _prepare(
-    predictor: _Predictor,
-    direct: DirectPredict | None,
-    backend: TheanoBackend,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> Job:
-    size, is_plain = _batch_size_of(*args[1:], **kwargs) if kwargs or args[1:] else (None, True)
-    if not (direct and is_plain and args and (arrays := direct.inputs_of(args[0], size))):
-        job = whole_job(lambda _: predictor.predict(*args, **kwargs), uses_replica=False)
-    elif not direct.is_one_batch(arrays, size):
-        job = whole_job(lambda replica: direct.in_batches(replica.function(0), arrays, size))
-    else:
-        job = backend.job(0, [*arrays, *direct.phase])
-        job.finish = partial(direct.finish, len(arrays[0]))
-    job.given = args, kwargs
-    return job
 
 
 def _predict_function(model: Any) -> Any:
@@ -160,8 +131,8 @@ class ModelPool(_Predictor, TheanoPool):
         backend.run_outdated = partial(_predict_outdated, weakref.ref(self), model)
         parts = model, partial(_call_batch, self._scheduler, served), served.access
         super().__init__(*parts)
-        direct = DirectPredict(model) if served.access is self._reading else None
-        self._prepare = partial(_prepare, _Predictor(*parts), direct, backend)
+        is_plain = served.access is self._reading
+        self._prepare = DirectPredict(model, _Predictor(*parts).predict, backend.job, is_plain).job
         self._trainer = Trainer(model, backend.real_calls) if self._options[3] else None
         self._state_cells = cells_of(function.function).changed
 

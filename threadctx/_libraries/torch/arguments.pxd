@@ -20,7 +20,7 @@ cdef class TorchCall(Call):
     cdef readonly object args, kwargs, spec, home, stream, settings, modes, locals
     cdef readonly Kind kind
     cdef readonly Layout layout
-    cdef readonly Py_ssize_t length, bucket
+    cdef readonly Py_ssize_t length
     cdef readonly bint is_mixed, is_item
     cdef public list warmed  # the devices that an example has warmed up
     cdef list parts

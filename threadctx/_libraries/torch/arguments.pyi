@@ -32,7 +32,6 @@ class TorchCall(Call):
     kind: Final[Kind]
     layout: Final[Layout]
     length: Final[int]
-    bucket: Final[int]
     is_mixed: Final[bool]
     is_item: Final[bool]
     warmed: list[object]

@@ -40,8 +40,8 @@ cdef class TorchCall(Call):
     """`home` is the device of its tensors, and `stream` the caller's there, unless the default.
 
     `settings` has the caller's autocast and default device, and then each ContextVar that the model
-    reads, with its value. With no `layout` it can be neither joined nor replayed. `bucket` is what
-    its `length` may be padded to. A call that `is_item` gets its result with no batch axis.
+    reads, with its value. With no `layout` it can be neither joined nor replayed. A call
+    that `is_item` gets its result with no batch axis.
     """
 
     def tensors(self):
@@ -230,7 +230,7 @@ cdef class Describer:
             return False
         call.layout, call.rows, call.length = layout, rows or 1, length
         if pads:
-            call.bucket = self.bucket_for(length)
+            call.family, call.bucket = layout, self.bucket_for(length)
             layout.shortest = min(layout.shortest or call.bucket, call.bucket)
             call.key, call.max_rows = (layout, call.bucket), self.max_rows_for(layout, call.bucket)
         elif rows:

@@ -177,7 +177,9 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
             if not all(each.is_cpu for each in op.made):  # on the CPU it may never be used
                 self.draws = drawn
         if any(block.is_blank for block in blocks):
-            self._refuse_blank([each for each in op.given if not any(each is w for w in op.written)])
+            self._refuse_blank(
+                [each for each in op.given if not any(each is w for w in op.written)]
+            )
         is_picked = op.name in _LOOKUPS or any(
             block.is_picked or (block.outlives and each.nbytes < each.untyped_storage().nbytes())
             for each, block in zip(op.given, blocks)
