@@ -28,6 +28,7 @@ BENCHMARKS = {
     "torch_cold": "timm",
     "torch_compiled": "torchvision",
     "torch_serving": "batched",
+    "torch_recipes": "peft",
     "torch_http": "torch",
     "torch_quick_starts": "torch",
     "theano_sharing": "theano",

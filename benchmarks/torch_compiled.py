@@ -28,6 +28,7 @@ def measure(name: str) -> None:
             warm_up(pool, requests[:1])
         torch.testing.assert_close(fused.many(requests), plain.many(requests), rtol=0.05, atol=0.1)
         own = partial(eagerly, torch.compile(model, mode="reduce-overhead"))  # for one thread only
+        list(map(own, requests[:3]))
         cases = {"reduce-overhead, 1": partial(per_second, 320, lambda: [*map(own, requests * 5)])}
         for count in (1, 32):
             for kind, pool in (("plain", plain), ("compiled", fused)):

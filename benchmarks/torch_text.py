@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import os
 import queue
 import statistics
@@ -21,7 +22,7 @@ from texts import LONGEST, Embedder, paragraphs, sentence_transformer, text_pool
 
 from threadctx import PoolFullError
 
-SECONDS, ROUNDS = 0.4, 3
+SECONDS, ROUNDS = 0.3, 3
 TARGETS = {"float16": (2.2, 4, 5), "float32": (1.2, 1.8, 2.5)}
 
 
@@ -83,7 +84,7 @@ def measure_peers(dtype: Any, texts: list[str]) -> tuple[Any, float, float]:
         )
         ways = {"a batcher by hand": lambda x: by_hand.submit([x]).result(), "`batched`": peer}
         for name, call in ways.items():
-            rate([call] * 64, texts, 3)  # each new shape is slow at first
+            rate([call] * 64, texts, 2)  # each new shape is slow at first
             interleave({f"{name}, 64": partial(rate, [call] * 64, texts, SECONDS)}, "/s", ROUNDS)
         peer.shutdown()
     return model, one, max(whole)
@@ -92,6 +93,7 @@ def measure_peers(dtype: Any, texts: list[str]) -> tuple[Any, float, float]:
 def measure_beside_map(pool: Any, texts: list[str]) -> None:
     is_done, times, before = threading.Event(), [], pool.stats()
     bulk = threading.Thread(target=lambda: any(is_done.is_set() for _ in pool.map(cycle(texts))))
+    gc.freeze()
     bulk.start()
     time.sleep(0.2)
     rate([lambda text: (time.sleep(0.001), pool(text))], texts, 1.5, times)
@@ -104,7 +106,7 @@ def measure_beside_map(pool: Any, texts: list[str]) -> None:
 
 
 def measure_overload(model: Any, texts: list[str], full_rate: float) -> None:
-    """Requests of 100 texts come at ten times the full rate, for as long as Python can make them."""
+    """Requests of 100 texts come at ten times the full rate."""
 
     async def ask(request: list[str]) -> int:
         try:
@@ -114,7 +116,7 @@ def measure_overload(model: Any, texts: list[str], full_rate: float) -> None:
 
     async def flood() -> float:
         tasks, began = [], time.perf_counter()
-        while (elapsed := time.perf_counter() - began) < 2:
+        while (elapsed := time.perf_counter() - began) < 1.5:
             while 100 * len(tasks) < 10 * full_rate * elapsed:
                 at = 100 * len(tasks) % (len(texts) - 100)
                 tasks.append(asyncio.create_task(ask(texts[at : at + 100])))
@@ -130,6 +132,14 @@ def measure_overload(model: Any, texts: list[str], full_rate: float) -> None:
         )
 
 
+def crowds_of(pool: Any, name: str, texts: list[str]) -> dict[str, Any]:
+    return {
+        f"{name}, 64": partial(rate, [pool] * 64, texts, SECONDS),
+        f"{name}, 256 tasks": partial(task_rate, pool.acall, 256, texts, SECONDS),
+        f"{name}, map": partial(per_second, 4 * len(texts), lambda: list(pool.map(texts * 4))),
+    }
+
+
 def measure(name: str) -> None:
     dtype, texts = getattr(torch, name), paragraphs()
     peer, one, whole = measure_peers(dtype, texts)
@@ -139,17 +149,17 @@ def measure(name: str) -> None:
         torch.testing.assert_close(
             torch.stack(pool.many(texts[:200])), right.cpu().float(), atol=5e-3, rtol=0
         )
-        cases = {f"ModelPool, {n}": partial(rate, [pool] * n, texts, SECONDS) for n in (1, 8, 64)}
-        cases["ModelPool, 256 tasks"] = partial(task_rate, pool.acall, 256, texts, SECONDS)
-        cases["ModelPool.map"] = partial(
-            per_second, 5 * len(texts), lambda: list(pool.map(texts * 5))
-        )
+        cases = {f"ModelPool, {n}": partial(rate, [pool] * n, texts, SECONDS) for n in (1, 8)}
+        cases |= crowds_of(pool, "ModelPool", texts)
         lone, _, *crowds = (figure.median for figure in interleave(cases, "/s", ROUNDS).values())
         target("one caller / encode of one text", lone / one, at_least=5)
         for case, found, least in zip(list(cases)[2:], crowds, TARGETS[name]):
             target(f"{case} / encode of the whole list", found / whole, at_least=least)
         measure_beside_map(pool, texts)
         print(f"  {pool.stats()}")
+    with text_pool(model, tokenizer) as pool:
+        pool.warm_up("long " * LONGEST)
+        interleave(crowds_of(pool, "With Transformers' wrapper", texts), "/s", ROUNDS)
     if name == "float32":
         target("seconds to warm up", took, at_most=4)
         target("MB", size, at_most=2000)

@@ -13,6 +13,7 @@ from pathlib import Path
 from fastapi import FastAPI, HTTPException
 
 from threadctx import PoolFullError, ReplicaPool, driver
+from threadctx.integrations.asgi import GpuMiddleware
 
 
 class Model:
@@ -28,8 +29,9 @@ class Model:
         return [{"y": self.weight * x, **where} for x in batch]
 
 
-pool = ReplicaPool(Model, devices="all", max_batch_size=64, max_waiting=512)
+pool = ReplicaPool(Model, devices="all", max_batch_size=64, queue_timeout=2)
 app = FastAPI()
+app.add_middleware(GpuMiddleware)  # after a sticky CUDA error, the worker is replaced
 
 
 @app.get("/predict")

@@ -20,6 +20,7 @@ PUBLIC_MODULES = [
     *("threadctx.integrations.theano", "threadctx.integrations.keras"),
     *("threadctx.integrations.gunicorn", "threadctx.integrations.torch"),
     *("threadctx.integrations.asgi", "threadctx.integrations.wsgi"),
+    "threadctx.integrations.prometheus",
     pytest.param("threadctx.integrations.celery", marks=pytest.mark.celery),
 ]
 REQUEST = """
@@ -37,7 +38,7 @@ def snippets():
             marks = [getattr(pytest.mark, name) for name in needs if name in source]
             marks += [pytest.mark.web] * bool(re.search("fastapi|flask", source))
             marks += [pytest.mark.joblib] * bool(re.search("optuna|sklearn", source))
-            is_quick_start = page.stem == "quickstart" or (page.stem, number) == ("README", 2)
+            is_quick_start = page.stem == "quickstart"
             marks += [pytest.mark.torch] * ("import torch" in source and not is_quick_start)
             if is_quick_start:
                 has_kernels = re.search("import (torch|cupy|keras)", source)

@@ -24,7 +24,7 @@ except ImportError as error:
         "installed package: start Python in another folder, or run `pip install -e .` there."
     ) from error
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Binding",

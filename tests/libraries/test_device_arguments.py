@@ -35,14 +35,16 @@ def test_the_libraries_on_pytorch(tmp_path):
     transformers.BertModel(config).save_pretrained(tmp_path)
     names = {"path": str(tmp_path), "task": "feature-extraction"}
     weights = {"path": tmp_path / "model.safetensors", "load_file": safetensors.torch.load_file}
+    torch.save(torch.ones(1, device="cuda:0"), tmp_path / "one.pt")
     found = [
+        run("`torch.load`", torch=torch, path=tmp_path / "one.pt").device,
         run("Transformers' `pipeline`", pipeline=transformers.pipeline, **names).model.device,
         run("Transformers' `device_map`", AutoModel=transformers.AutoModel, **names).device,
         run("Sentence Transformers", **vars(sentence_transformers), **names).device,
         *{tensor.device for tensor in run("safetensors", **weights).values()},
         run("Lightning", Trainer=lightning.Trainer).strategy.root_device,
     ]
-    assert found == [torch.device("cuda", 2)] * 5
+    assert found == [torch.device("cuda", 2)] * 6
 
 
 @pytest.mark.frameworks
