@@ -69,6 +69,7 @@ def measure(name: str, dtype: Any) -> None:
         warm = rate([pool] * CALLERS, requests, 0.5)
     print(f"  one thread: first answer in {plain[0]:.2f} s, then {by_second(plain)}")
     print(f"  ModelPool: first answer in {ours[0]:.2f} s, then {by_second(ours)}; {warm:,.0f} warm")
+    print(f"  {pool.stats()}")
     target("the first answer", ours[0], at_most=max(1.5 * plain[0], plain[0] + 0.2))
     slowest = min(by_second(ours, ours[0] + 1), default=0)
     target(

@@ -33,7 +33,10 @@ def measure(name: str) -> None:
         for count in (1, 32):
             for kind, pool in (("plain", plain), ("compiled", fused)):
                 cases[f"{kind} pool, {count}"] = partial(rate, [pool] * count, requests, 0.3)
-        peer, _, lone, crowd, fused_crowd = (f.median for f in interleave(cases, "/s", 3).values())
+        peer, plain_lone, lone, crowd, fused_crowd = (
+            f.median for f in interleave(cases, "/s", 3).values()
+        )
+    target("compiled / plain, 1 caller", lone / plain_lone, at_least=TARGETS[name])
     target("compiled / plain, 32 callers", fused_crowd / crowd, at_least=TARGETS[name])
     target("compiled / reduce-overhead, 1 caller", lone / peer, at_least=1)
 

@@ -16,9 +16,9 @@ SERVICE = """
 
     class Checked(torch.nn.Embedding):
         def forward(self, ids):
-            return super().forward((ids - 1).abs() * (ids != 7) + 100 * (ids == 7)) + super().forward(ids)
+            return super().forward(ids) + super().forward(100 * (ids == 7))
 
-    pool = ModelPool(Checked(100, 8), devices="all", replay=True, max_batch_size=16, queue_timeout=60)
+    pool = ModelPool(Checked(100, 8), devices="all", replay=True, max_batch_size=16)
     pool.warm_up(torch.tensor([1]))
     app = FastAPI()
     app.add_middleware(GpuMiddleware)

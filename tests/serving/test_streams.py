@@ -82,6 +82,8 @@ def test_misuse(monkeypatch):
     with ReplicaPool(lambda: Writer().stream) as pool:
         with pytest.raises(ThreadCtxError, match="Use map"):
             pool.many([1, 2])
+        with pytest.raises(ThreadCtxError, match="Use map"):
+            asyncio.run(pool.amany([1, 2]))
         with contextlib.closing(pool(1)), pytest.raises(ThreadCtxError, match="wait for ever"):
             pool(2)
     with ReplicaPool(lambda: asyncio.sleep) as pool, pytest.raises(ThreadCtxError, match="acall"):

@@ -51,10 +51,13 @@ class PoolFuture(GuardedFuture[_Result]):
         return (self.cancelled() or not self.done()) and self.set_running_or_notify_cancel()
 
 
-def loop_event() -> tuple[Callable[[], Any], Callable[..., object]]:
-    """The running loop's kind of event, and what has it call a function from any thread."""
+def loop_waiter() -> tuple[Callable[[], Any], Callable[..., object], Callable[[], object]]:
+    """`await wait()` ends once any thread has called `schedule(notify)`. Returns those three."""
     if (library := running_loop()) is None:
         raise ThreadCtxError("Awaiting a pool needs asyncio or trio. Elsewhere, use submit().")
     if library.__name__ == "trio":
-        return library.Event, library.lowlevel.current_trio_token().run_sync_soon
-    return library.Event, library.get_running_loop().call_soon_threadsafe
+        event = library.Event()
+        return event.wait, library.lowlevel.current_trio_token().run_sync_soon, event.set
+    loop = library.get_running_loop()
+    future = loop.create_future()
+    return lambda: future, loop.call_soon_threadsafe, lambda: future.done() or future.set_result(0)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 import threading
 import traceback
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -16,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from threadctx._callbacks import CallbackThread
 from threadctx._errors import ThreadCtxError
 from threadctx._serving.backend import Backend
-from threadctx._serving.futures import PoolFuture, loop_event
+from threadctx._serving.futures import PoolFuture, loop_waiter
 from threadctx._serving.requests import Call, Request
 from threadctx._serving.scheduler import Scheduler
 
@@ -68,7 +69,16 @@ class Pool(Generic[_Result]):
 
         A call that is cancelled before it starts is dropped.
         """
-        return (await self._await([self._prepare(args, kwargs)]))[0]  # type: ignore[no-any-return]
+        wait, schedule, notify = loop_waiter()
+        self._scheduler.submit(
+            [request := Request(self._prepare(args, kwargs), None, schedule, notify)]
+        )
+        try:
+            await wait()
+        except BaseException:
+            self._scheduler.withdraw(request)
+            raise
+        return request.result()  # type: ignore[no-any-return]
 
     def many(self, items: Iterable[Any], /, **keywords: Any) -> list[_Result]:
         """A list with the result for each item: `vectors = pool.many(texts)`.
@@ -84,7 +94,23 @@ class Pool(Generic[_Result]):
 
     async def amany(self, items: Iterable[Any], /, **keywords: Any) -> list[_Result]:
         """As `many`, from an asyncio or trio task: `vectors = await pool.amany(texts)`."""
-        return await self._await(list(self._calls_for(items, keywords)), self._whole)  # type: ignore[no-any-return]
+        (wait, schedule, notify), calls = loop_waiter(), list(self._calls_for(items, keywords))
+        ended, streams = itertools.count(1), self._backend.streams
+
+        def on_end() -> None:
+            if next(ended) == len(calls) or (
+                streams and any(streams.has(each.value) for each in requests)
+            ):
+                notify()
+
+        requests = self._submit([Request(call, None, schedule, on_end) for call in calls])
+        try:
+            if requests:
+                await wait()
+            return [self._whole(each.result()) for each in requests if each.is_done]
+        except BaseException:
+            self._withdraw(requests)
+            raise
 
     def map(self, items: Iterable[Any], /, **keywords: Any) -> Iterator[_Result]:
         """The result for each item, in order: `for scores in pool.map(items): ...`.
@@ -117,6 +143,7 @@ class Pool(Generic[_Result]):
     def _whole(self, result: Any) -> Any:
         """A stream would hold its replica while the later items wait for one."""
         if self._backend.streams and self._backend.streams.has(result):
+            del result  # or the traceback would keep it open
             raise ThreadCtxError("many() cannot give streams. Use map(), and read each in turn.")
         return result
 
@@ -128,28 +155,10 @@ class Pool(Generic[_Result]):
             self._scheduler.submit(requests)
         return requests
 
-    def _withdraw(self, requests: Iterable[Request]) -> None:
-        for request in requests:
-            self._scheduler.withdraw(request)
-
-    async def _await(self, calls: list[Call], check: Callable[[Any], Any] | None = None) -> Any:
-        new_event, schedule = loop_event()
-        done, results = new_event(), []
-
-        def notify() -> None:
-            done.set()
-
-        requests = self._submit([Request(call, None, schedule, notify) for call in calls])
-        try:
-            for request in requests:
-                while not request.is_done:
-                    done = new_event() if done.is_set() else done
-                    await done.wait()
-                results.append(check(request.result()) if check else request.result())
-        except BaseException:
-            self._withdraw(requests)
-            raise
-        return results
+    def _withdraw(self, requests: deque[Request] | list[Request]) -> None:
+        """It drops them too, with any results that they have."""
+        while requests:
+            self._scheduler.withdraw(requests.pop())
 
     def warm_up(self, /, *args: Any, **kwargs: Any) -> None:
         """Pay every replica's first-call costs now, with an example call: `pool.warm_up(x)`."""

@@ -11,7 +11,8 @@ cdef class Call:
 @cython.final
 cdef class Request(Job):
     cdef Call call
-    cdef object context, value, error
+    cdef object context, error
+    cdef readonly object value
     cdef Signal signal  # its caller waits on this, unless it has a future or an event loop
     cdef object future, schedule, notify
     cdef object function  # it takes the place of the back end's `run`

@@ -27,5 +27,6 @@ class Request(Job):
     ) -> None: ...
     is_bulk: bool
     is_limited: bool
+    value: Final[Any]
     is_done: Final[bool]
     def result(self) -> Any: ...

@@ -278,7 +278,7 @@ cdef class Scheduler:
                     self.submitted += request.is_submitted
                 if self.queue_timeout and request.is_limited:
                     self.by_age.extend(requests)
-                failed = self.dispatch()
+                failed = self.dispatch(request.call.is_raw)
                 for request in requests:
                     request.has_waited = request.group is not None
         if is_refused:
@@ -366,7 +366,7 @@ cdef class Scheduler:
                 slot.holder = 0
             release(lock)
 
-    cdef list dispatch(self):
+    cdef list dispatch(self, bint only_raw=False):
         """Starts every batch that can start. Returns requests that have failed, for `finish`."""
         cdef Slot slot
         cdef Queue queue
@@ -374,7 +374,7 @@ cdef class Scheduler:
         cdef bint needs_timer = self.queue_timeout != 0
         for queue in (self.queue, self.raw_queue):
             while queue.size and (not self.preprocessor.users if queue is self.raw_queue
-                                  else self.replicas.busy < len(self.slots)):
+                                  else self.replicas.busy < len(self.slots) and not only_raw):
                 slot = self.preprocessor
                 if (first := self.batcher.next_in(queue)) is not None and queue is self.queue:
                     slot = self.replicas.first_free()

@@ -14,7 +14,7 @@ from typing import Any
 from threadctx._errors import ThreadCtxError
 from threadctx._follow.pausing import PausedScopes
 from threadctx._scope.scope import Binding
-from threadctx._serving.futures import loop_event
+from threadctx._serving.futures import loop_waiter
 from threadctx._serving.items import owned
 from threadctx._serving.requests import Call, Request
 from threadctx._serving.scheduler import Scheduler
@@ -105,7 +105,7 @@ class Stream(Generator[Any, Any, Any]):
     def send(self, value: Any) -> Any:
         return self._step("send", value)
 
-    def throw(self, *error: Any) -> Any:  # type: ignore[override]
+    def throw(self, *error: Any) -> Any:
         return self._step("throw", *error)
 
     def close(self) -> None:
@@ -133,12 +133,11 @@ class Stream(Generator[Any, Any, Any]):
         await self._astep("close")
 
     async def _astep(self, *step: Any) -> Any:
-        take = partial(self._steps.take, *step)
+        take: Callable[[], Any] = partial(self._steps.take, *step)
         if self._lease in self._lease.streams:
-            new_event, schedule = loop_event()
-            self._lease.reader, done = None, new_event()
-            take = self._lease.start(take, schedule, done.set).result
-            await done.wait()
+            (wait, *notice), self._lease.reader = loop_waiter(), None
+            take = self._lease.start(take, *notice).result
+            await wait()
         try:
             return take()
         except StopIteration:

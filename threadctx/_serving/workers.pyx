@@ -18,7 +18,8 @@ cdef class Worker:
 
     def __init__(self, work, *args):
         self.wake, self.pinned = Signal(), deque()
-        self.thread = threading.Thread(None, run, "threadctx pool", (work, self, *args), daemon=True)
+        args = work, self, *args
+        self.thread = threading.Thread(None, run, "threadctx pool", args, daemon=True)
         try:
             self.thread.start()
         except BaseException:

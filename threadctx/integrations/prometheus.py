@@ -10,7 +10,7 @@ from threadctx._serving.pool import Pool
 
 __all__ = ["PoolCollector"]
 
-# By key in `stats()`: the metric's name, whether it only grows, a label for a dict's keys, and help.
+# By key in `stats()`: a name, whether it only grows, a label for a dict's keys, and the help.
 _METRICS = {
     "calls": ("calls", True, None, "Calls that have run"),
     "batches": ("batches", True, None, "Batches that have run"),
@@ -47,7 +47,7 @@ class PoolCollector:
         self._pools = pools
 
     def collect(self) -> Iterator[Any]:
-        from prometheus_client import core
+        from prometheus_client import core  # type: ignore[import-not-found]
 
         stats = {name: pool.stats() for name, pool in self._pools.items()}
         for key, (name, grows, label, text) in _METRICS.items():

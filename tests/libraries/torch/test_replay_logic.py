@@ -104,6 +104,13 @@ def test_warming_up_records_the_largest_first_and_large_ones_seldom(recorded, mo
         assert (pool.stats()["replayed"] - before, alone, len(recorded.sizes)) == (9, 0, 13)
 
 
+def test_a_cold_pool_first_records_what_serves_any_call_alone(recorded, model):
+    with ModelPool(model, 2, replay=True, max_batch_size=8) as pool:
+        for _ in range(8):
+            joined(pool, [rows() for _ in range(8)])
+        assert (recorded.sizes[:2], 8 in recorded.sizes) == ([1, 1], True)
+
+
 def test_callers_are_served_with_what_is_ready_while_a_size_is_recorded(recorded, model):
     import torch
 

@@ -14,7 +14,7 @@ cdef Py_ssize_t KERAS_BATCH_SIZE = 32
 
 @cython.final
 cdef class DirectPredict:
-    """What it does not recognise goes to Keras's `predict`, which converts it or says what is wrong.
+    """What it does not recognise goes to Keras's `predict`, which converts or refuses it.
 
     So does everything unless `is_plain`. `make_job` is the back end's.
     """

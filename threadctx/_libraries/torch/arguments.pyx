@@ -54,8 +54,9 @@ cdef class TorchCall(Call):
         """A call of the same layout."""
         cdef TorchCall call = TorchCall.__new__(TorchCall)
         call.spec, call.home, call.settings = self.spec, self.home, self.settings
-        call.kind, call.layout, call.key, call.bucket = self.kind, self.layout, self.key, self.bucket
-        call.parts, call.length, call.max_rows = tensors, length, self.max_rows
+        call.kind, call.layout, call.key = self.kind, self.layout, self.key
+        call.bucket, call.max_rows = self.bucket, self.max_rows
+        call.parts, call.length = tensors, length
         call.rows = 1 if self.key is None else len(tensors[0])
         return call
 
@@ -106,8 +107,9 @@ cdef class Describer:
     cdef public list variables, locals
 
     def __init__(self, str device_type, pad, Py_ssize_t max_rows, bint is_fine):
-        self.device_type, self.pad, self.max_rows, self.is_fine = device_type, pad, max_rows, is_fine
-        self.layouts, self.kinds, self.variables, self.locals, self.placeholders = {}, {}, [], [], []
+        self.device_type, self.pad, self.max_rows = device_type, pad, max_rows
+        self.is_fine, self.layouts, self.kinds = is_fine, {}, {}
+        self.variables, self.locals, self.placeholders = [], [], []
 
     def describe(self, tuple args, dict kwargs):
         cdef TorchCall call = self.begin(args, kwargs)

@@ -58,7 +58,7 @@ class TorchBackend(Backend):
         kind = "cpu" if None in devices else "cuda"
         not_replayed = recorder.skip_reason(kind) if replay else "replay is off"
         self.replays, self._preprocess = not not_replayed, preprocess
-        self.bulk_per_gpu = 4 if self.replays else 0
+        self.bulk_per_gpu, self._usual_batches = 4 * self.replays, Backend.batches_per_gpu
         self.describer = Describer(kind, pad, max_rows, self.replays)
         self.prepare = self.describer.raw if preprocess else self.describer.describe  # type: ignore[method-assign]
         learns = self.replays or max_rows > 1 or len(devices) > 1
@@ -79,6 +79,11 @@ class TorchBackend(Backend):
         self._on_one_gpu: str | None = None  # why only the first is used
         if learns:
             eager.prepare_transformers()
+
+    @property
+    def batches_per_gpu(self) -> int:  # type: ignore[override]
+        """A batch's parts run one after another, so more batches then use more lanes."""
+        return 8 if any(map(DeviceModule.is_splitting, self._placed)) else self._usual_batches
 
     def make(self, gpu: Binding | None) -> DeviceModule:
         device = home = self._options.entry.home
@@ -149,7 +154,7 @@ class TorchBackend(Backend):
     def _run_slowly(self, placed: DeviceModule, calls: Sequence[TorchCall]) -> list[Any]:
         if (call := calls[0]).home == torch.device("cpu") and self.replays and call.key is not None:
             is_slow_to_copy = sum(each.nbytes for each in call.tensors()) > _LARGE_ROW * call.rows
-            self.batches_per_gpu = 4 if is_slow_to_copy else Backend.batches_per_gpu
+            self._usual_batches = 4 if is_slow_to_copy else Backend.batches_per_gpu
         return placed.run(calls)
 
     def _needs_first(self, call: TorchCall) -> bool:

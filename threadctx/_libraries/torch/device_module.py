@@ -51,7 +51,7 @@ class DeviceModule:
         self._for_callers = AccessSet(reads, (), scratch, goes_first=True)
         self._in_background = AccessSet(reads, (), scratch, for_pool=True)
         self.recordings = Recordings(device, options.max_memory)
-        self.quick = self.recordings.quick
+        self.quick, self._is_splitting = self.recordings.quick, False
         self.use(module)
         self.thread = ModelThread(self._step)
         self.recordings.wake = self.thread.wake
@@ -141,6 +141,19 @@ class DeviceModule:
         size = 1 << (rows - 1).bit_length() if call.length else padded(rows, 1 << 62)
         return max(min(size, call.max_rows or self._options.max_rows), rows)
 
+    def _key_for(self, known: KnownLayout, length: int, calls: Sequence[TorchCall]) -> Any:
+        """That of the best plan for these calls. A lone call that cannot be padded has its own."""
+        size, rows = self._size_for(calls), {each.rows for each in calls}
+        refusals = (known.refusals.get((length, size, count)) for count in rows)
+        if (refusal := next(filter(None, refusals), None)) and len(calls) > 1:
+            raise NotJoined(refusal, halves=len(rows) > 1)
+        return known, length, calls[0].rows if refusal else size
+
+    def is_splitting(self) -> bool:
+        """Whether batches are run in many parts, while their own sizes are being prepared."""
+        self._is_splitting = self._is_splitting and self.recordings.has_work()
+        return self._is_splitting
+
     def _replay(self, calls: Sequence[TorchCall]) -> tuple[list[Any] | None, str]:
         """With the recordings that are ready. With None, the calls may be joined eagerly."""
         recordings, call = self.recordings, calls[0]
@@ -148,22 +161,24 @@ class DeviceModule:
             self._on_its_thread(self.learner.notice_changes)
         if (ready := self._ready(calls)) is None or not call.is_in_range():
             return None, NOT_WATCHED if ready is None else "an index was out of range"
-        (known, length), size, rows = ready, self._size_for(calls), {each.rows for each in calls}
-        if refusal := next(
-            filter(None, (known.refusals.get((length, size, n)) for n in rows)), None
-        ):
-            if len(calls) > 1:
-                raise NotJoined(refusal, halves=len(rows) > 1)
-            size = call.rows
-        key, copies = (known, length, size), len(self._waiting) + 1 if size == call.rows else 1
-        best = recordings.want(key, rows, copies, Purpose.SERVE)
+        known, rows = ready[0], {each.rows for each in calls}
+        key = self._key_for(*ready, calls)
+        best = recordings.plan_for(key)
         is_best = best is not None and best.takes(calls)
-        parts = [(best, calls)] if is_best else recordings.parts_for(known, calls)
+        parts: Any = [(best, calls)] if is_best else recordings.parts_for(known, calls)
+        if parts is None and known not in recordings.failures:
+            # A new shape can take seconds, so first comes one that serves any such call alone.
+            first, callers = self._key_for(known, known.longest, [call]), len(self._waiting)
+            recordings.want(first, {call.rows}, len(calls) * (callers + 1), is_urgent=True)
+            best = recordings.plan_for(key) if first == key else recordings.want(key, rows, 1)
+        elif not is_best:
+            best = recordings.want(key, rows, 1)
         if parts is None:
             reason = recordings.failures.get(known) or recordings.cache.skip_reason((*key, 0))
-            if len(calls) > 1 and reason is TOO_RARE:  # a new eager shape can take seconds
+            if len(calls) > 1 and reason is TOO_RARE:
                 raise NotJoined(BEING_RECORDED)
             return None, BEING_RECORDED if best and reason is TOO_RARE else reason
+        self._is_splitting |= len(parts) > 2
         results = []
         for plan, part in parts:
             if not plan.is_checked:
@@ -194,7 +209,7 @@ class DeviceModule:
             gc.collect()
             results = run(calls)
         known = self.learner.layouts.get(calls[0].layout)
-        return results, known and known.skip_reason
+        return results, known.skip_reason if known else None
 
     def _run_joined(self, calls: Sequence[TorchCall]) -> list[Any]:
         self.learner.notice_changes()
@@ -247,7 +262,7 @@ class DeviceModule:
         kind.largest = max(kind.largest, size)
         if known and not known.skip_reason and call.length > known.longest:
             known.take_example(call)
-            self.recordings.routes = {}
+            self.recordings.notice_longer_call()
         return [result]
 
     def _learn(self, call: TorchCall) -> KnownLayout | None:

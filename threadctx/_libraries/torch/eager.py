@@ -109,9 +109,9 @@ def call_alone(run: Callable[[Any, Any, list[Any]], Any], call: TorchCall, devic
     if call.args is not None and all(one is other for one, other in zip(given, moved)):
         result = run(call.args, call.kwargs, given)
     else:
-        copies = rebuild(call.spec, moved)
+        args, kwargs = copies = rebuild(call.spec, moved)
         versions = [0 if each.is_inference() else each._version for each in moved]
-        result = run(*copies, moved)
+        result = run(args, kwargs, moved)
         if call.args is not None:
             _hand_back_changes(call, copies, dict(zip(map(id, moved), given)))
         for own, copy, version in zip(given, moved, versions):

@@ -112,7 +112,7 @@ class Learner:
                 return Proof(tracer, result, call.rows, self.step_of(call))
             if reason is not NOT_WATCHED:
                 break
-        self.known(call.layout).refuse(reason)
+        self.known(call.layout).refuse(str(reason))
         raise NoTrial(reason)
 
     def step_of(self, call: TorchCall) -> float:
@@ -121,12 +121,14 @@ class Learner:
         dtypes = {each.dtype for each in tensors} | {call.settings[0] or torch.float32}
         return max(float(torch.finfo(each).eps) for each in dtypes if each.is_floating_point)
 
-    def _trace(self, tracer: Tracer, call: TorchCall, *run: Any) -> tuple[Any, str | None]:
+    def _trace(
+        self, tracer: Tracer, call: TorchCall, run: Any, *args: Any
+    ) -> tuple[Any, str | None]:
         """The result, and why the call is not known to do nothing but compute it."""
         before = self.snapshot or self._take_snapshot()
         states, context, result = before.random_state(), dict(contextvars.copy_context()), None
         try:
-            result = tracer.watch(partial(*run))
+            result = tracer.watch(partial(run, *args))
             tracer.note_result(Tree(result, True).leaves)
         except Stopped:
             pass

@@ -261,4 +261,4 @@ def _index(op: Op) -> Labels:
 
 
 def _counts_up(index: Any) -> bool:
-    return max(index.shape) == index.numel() and index.flatten().tolist() == [*range(index.numel())]
+    return bool(index.flatten().tolist() == [*range(max(index.shape))])

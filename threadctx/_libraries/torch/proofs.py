@@ -66,7 +66,8 @@ def agree(one: Any, other: Any, step: float, device: Any) -> bool:
     if not (count := int(differs.sum())) or not one.is_floating_point():
         return not count
     found, right = one[differs].double(), other[differs].double()
-    scale = max(right.norm(), other.float().abs().nan_to_num(0, 0).median() * count**0.5)
+    usual = max(other.float().abs().nan_to_num(0, 0).median(), torch.finfo(one.dtype).tiny)
+    scale = max(right.norm(), usual * count**0.5)
     return bool((found - right).norm() <= max(step, _ROUNDING[device.type]) * scale)
 
 

@@ -61,7 +61,7 @@ def is_known_function(function: Any) -> bool:
 
 
 @functools.lru_cache(4096)
-def is_known_type(kind: type) -> bool:
+def is_known_type(kind: Any) -> bool:
     """Whether its instances have no state but what the guards can read."""
     base = next(filter(_is_compiled, kind.__mro__))
     if base.__module__ == "pybind11_builtins":

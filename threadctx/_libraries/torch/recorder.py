@@ -143,8 +143,8 @@ class Lane(LaneLock):
                 square = torch.ones(16, 16, device=device, dtype=torch.float32)
                 torch.addmm(square[0], square @ square, square)
             with _allocating_in(device, arena.pool):
-                release = torch._C._cuda_releasePool, device, arena.pool
-                weakref.finalize(arena, *release).atexit = False
+                release = torch._C._cuda_releasePool
+                weakref.finalize(arena, release, device, arena.pool).atexit = False
                 try:
                     recording = self._capture(function, call, proof)
                 finally:
@@ -227,4 +227,4 @@ def _row_of(tensor: Any, value: Any) -> bytes | None:
     if value is None:
         return None
     one = torch.full([1], value, dtype=tensor.dtype, device="cpu").view(torch.uint8)
-    return bytes(one.tolist()) * (tensor.numel() // len(tensor))
+    return bytes(one.tolist()) * int(tensor.numel() // len(tensor))

@@ -42,7 +42,11 @@ class TorchPlan(Plan):
         self.key, (self.known, self.length, self.size) = key, key
         self.row_counts, self.cuts, self.recordings = set(), None, []
         self.demand, self.asked, self.copies = 0, set[int](), 1
-        self.is_checked, self.largest = True, 0
+        self.is_checked, self.is_urgent, self.largest = True, False, 0
+
+    def priority(self) -> tuple[bool, bool, int]:
+        """Callers wait for an urgent one. Another copy is quick, where a new shape may not be."""
+        return self.is_urgent, bool(self.recordings), self.demand
 
 
 class Recordings(Replayer):
@@ -81,7 +85,23 @@ class Recordings(Replayer):
             for plan in self._plans.values():
                 plan.is_checked = False
 
-    def want(self, key: _Key, rows: set[int], copies: int, purpose: Purpose) -> TorchPlan | None:
+    def notice_longer_call(self) -> None:
+        """Calls may now be padded further, and they will ask again for what they need."""
+        with self._lock:
+            self.routes, self._wanted = {}, {}
+
+    def plan_for(self, key: _Key) -> TorchPlan | None:
+        return self._plans.get(key)
+
+    def want(
+        self,
+        key: _Key,
+        rows: set[int],
+        copies: int,
+        purpose: Purpose = Purpose.SERVE,
+        *,
+        is_urgent: bool = False,
+    ) -> TorchPlan | None:
         """Counts a batch whose best plan this is. Returns that, if it has one."""
         with self._lock:
             plan = self._plans.get(key)
@@ -91,7 +111,8 @@ class Recordings(Replayer):
             if action is Action.RECORD or is_new:
                 plan = plan or self._plans.setdefault(key, TorchPlan(key))
                 plan.asked, plan.copies = plan.asked | rows, max(plan.copies, copies)
-                self._add_demand(plan, 1 if plan.recordings else 4)
+                plan.is_urgent |= is_urgent
+                self._add_demand(plan)
         return plan
 
     def note_busy(self, plan: TorchPlan) -> None:
@@ -102,10 +123,10 @@ class Recordings(Replayer):
                 key = *plan.key, len(plan.recordings)
                 if self.cache.action_for(key, Safety.SAFE, Purpose.SERVE) is not Action.RUN:
                     plan.copies = len(plan.recordings) + 1
-                    self._add_demand(plan, 1)
+                    self._add_demand(plan)
 
-    def _add_demand(self, plan: TorchPlan, weight: int) -> None:
-        plan.demand += weight
+    def _add_demand(self, plan: TorchPlan) -> None:
+        plan.demand += 1
         if plan not in self._wanted:
             self._wanted[plan] = None
             self.wake()
@@ -133,7 +154,7 @@ class Recordings(Replayer):
     def prepare_one(self) -> None:
         """One step, for the plan in most demand. With none, it improves a recording."""
         with self._lock:
-            plan = max(self._wanted, key=lambda each: each.demand, default=None)
+            plan = max(self._wanted, key=TorchPlan.priority, default=None)
         if plan is None:
             return self._tidy()
         is_done, key = True, (*plan.key, len(plan.recordings))
@@ -150,7 +171,7 @@ class Recordings(Replayer):
             traceback.clear_frames(error.__traceback__)
         with self._lock:
             if is_done:
-                plan.demand = 0
+                plan.demand, plan.is_urgent = 0, False
                 self._wanted.pop(plan, None)
         return None
 

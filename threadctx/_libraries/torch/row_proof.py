@@ -44,7 +44,7 @@ class RowProof:
             self._check_alike(tensor, 0, 1)
         except Mixing:
             return False
-        return tensor.shape[:1] == (self._rows,)
+        return tuple(tensor.shape[:1]) == (self._rows,)
 
     def first_row(self, tensor: Any) -> Any:
         if not self._block_of(tensor).step or self._block_of(tensor).mixing:

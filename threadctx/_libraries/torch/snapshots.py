@@ -121,7 +121,8 @@ class Snapshot:
                 self._pin(inner, inner.keys() & attributes, attributes, f"{path}{key}.")
 
     def _visit(self, name: str, value: Any) -> Iterator[tuple[str, Any]]:
-        kind, numpy = type(value), sys.modules.get("numpy")
+        kind: Any = type(value)
+        numpy = sys.modules.get("numpy")
         if issubclass(kind, torch.Tensor):
             self._guard_tensor(name, value)
             yield from self._visit_attributes(name, vars(value))
@@ -147,8 +148,8 @@ class Snapshot:
         elif issubclass(kind, _IGNORED) or kind.__module__.startswith(_SHARED):
             self.opaque.append(value)
         elif kind in (types.MappingProxyType, types.MethodWrapperType) or kind is weakref.ref:
-            inner = [value()] if kind is weakref.ref else gc.get_referents(value)
-            yield from ((name, each) for each in inner)
+            held = [value()] if kind is weakref.ref else gc.get_referents(value)
+            yield from ((name, each) for each in held)
         elif (inner := self._inside_callable(name, value)) is not None:
             yield from inner
         elif hasattr(kind, "__next__") or not is_known_type(kind):

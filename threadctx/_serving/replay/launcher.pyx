@@ -68,8 +68,8 @@ cdef class ArrayLauncher(Launcher):
 
     cpdef list run(self, list arrays):
         """Returns new arrays."""
-        cdef Py_ssize_t at = 0
-        cdef Move *moves = <Move *>PyMem_Malloc((len(arrays) + len(self.outputs) + 1) * sizeof(Move))
+        cdef Py_ssize_t at = 0, count = len(self.inputs) + len(self.outputs)
+        cdef Move *moves = <Move *>PyMem_Malloc(count * sizeof(Move) + 1)
         cdef Staged staged
         cdef list results = []
         if moves == NULL:
