@@ -200,7 +200,9 @@ cdef class Scheduler:
             with self.lock:
                 self.replicas.leave(slot)
                 self.count(slot, call, function is None, now() - began)
-            self.go_on(me)
+                self.threads.remove(me)
+            if self.queue.size or self.raw_queue.size or self.is_closed:
+                self.go_on(0)
 
     def hold(self, Slot slot):
         """Keeps a replica that is in use from other calls, until `let_go`."""

@@ -116,3 +116,33 @@ def test_the_web_server_example(backend, tmp_path):
         assert post([[1, 2]])[0] == 400
     assert {status for status, _ in serial} == {200}
     np.testing.assert_allclose(np.sum([answer for _, answer in serial], axis=2), 1, rtol=1e-5)
+
+
+@pytest.mark.fresh_process
+def test_it_follows_a_change_of_layers_and_refuses_half_an_update():
+    import contextvars
+
+    start("cpu")
+    import keras
+
+    model, (x, *_) = build("dropout")
+    with ModelPool(model, 2, max_batch_size=8) as pool:
+        for width in (5, 6, 7):
+            with pool.updating():
+                waiting = contextvars.Context().run(pool.submit, x)
+                model.pop()
+                model.add(keras.layers.Dense(width))
+            answers = [waiting.result(), pool.predict(x), pool.predict(x), pool.predict_on_batch(x)]
+            np.testing.assert_allclose(answers, [model.predict(x)] * 4, rtol=1e-5)
+            assert (answers[0].shape, pool.stats()["calls"] > 0) == ((2, width), True)
+        with pytest.raises(OSError), pool.updating():
+            raise OSError  # before any change
+        pool.predict(x)
+        with pytest.raises(OSError), pool.updating():
+            model.layers[0].set_weights(model.layers[0].get_weights())
+            raise OSError
+        with pytest.raises(ThreadCtxError, match="half old and half new"):
+            pool.predict(x)
+        with pool.updating():
+            model.set_weights(model.get_weights())
+        pool.predict(x)

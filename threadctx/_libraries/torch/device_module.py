@@ -28,6 +28,7 @@ from threadctx._serving.replay.policy import Purpose
 
 _MAX_WATCHES = 4  # of one call, to see it do nothing but compute
 _RETRY_SECONDS = 0.005
+_REPLAYED = "it was replayed after all"
 
 
 class Options(NamedTuple):
@@ -53,7 +54,7 @@ class DeviceModule:
         self.recordings = Recordings(device, options.max_memory)
         self.quick, self._is_splitting = self.recordings.quick, False
         self.use(module)
-        self.thread = ModelThread(self._step)
+        self.thread = ModelThread(self._step, self.recordings.has_urgent_work)
         self.recordings.wake = self.thread.wake
         if device.type == "cuda" and not options.not_replayed:
             self.thread.call(self._bound, self.recordings.start, module)
@@ -119,19 +120,26 @@ class DeviceModule:
             results, reason = self._replay(calls)
             if results is not None:
                 return results, None
-        results, found = self._on_its_thread(self._run_eagerly, calls)
+        results, found = self._on_its_thread(self._run_when_its_turn_comes, calls)
+        if found is _REPLAYED:
+            return results, None
         if call.layout is None:
             found = call.skip_reason
         return results, self._options.not_replayed or found or reason
 
     def _ready(self, calls: Sequence[TorchCall]) -> tuple[KnownLayout, int] | None:
-        """What is known of their layout, and the length to pad them to, if trials are allowed."""
+        """What is known of their layout, and the length to pad them to, if trials are allowed.
+
+        Otherwise a lone call gets None, and a batch is refused.
+        """
         call, known = calls[0], self.learner.layouts.get(calls[0].layout)
-        if known is None or known.skip_reason or call.layout.padding_reason:
-            return None
-        if max(each.length for each in calls) > known.longest:
-            return None  # padding never passes a length that the model has been seen to take
-        return known, min(call.bucket, known.longest)
+        reason = call.layout.padding_reason or (known.skip_reason if known else NOT_WATCHED)
+        # Padding never passes a length that the model has been seen to take.
+        if known and not reason and max(each.length for each in calls) <= known.longest:
+            return known, min(call.bucket, known.longest)
+        if len(calls) > 1:
+            raise NotJoined(reason or NOT_WATCHED, halves=reason in (None, NOT_WATCHED))
+        return None
 
     def _size_for(self, calls: Sequence[TorchCall]) -> int:
         call, rows = calls[0], sum(each.rows for each in calls)
@@ -190,6 +198,13 @@ class DeviceModule:
             recordings.add_route(calls, best)
         return results, ""
 
+    def _run_when_its_turn_comes(self, calls: Sequence[TorchCall]) -> tuple[list[Any], str | None]:
+        """A recording may have been made while it waited behind other callers."""
+        may_replay = not self._options.not_replayed and calls[0].layout is not None
+        if may_replay and len(self._waiting) > 1 and (results := self._replay(calls)[0]):
+            return results, _REPLAYED
+        return self._run_eagerly(calls)
+
     def _run_eagerly(self, calls: Sequence[TorchCall]) -> tuple[list[Any], str | None]:
         """Recordings give their memory up to a call that needs it."""
         run = self._run_joined if len(calls) > 1 else self._run_alone
@@ -214,10 +229,8 @@ class DeviceModule:
     def _run_joined(self, calls: Sequence[TorchCall]) -> list[Any]:
         self.learner.notice_changes()
         call, size, rows = calls[0], self._size_for(calls), {each.rows for each in calls}
-        if (ready := self._ready(calls)) is None:
-            known = self.learner.layouts.get(call.layout)
-            reason = call.layout.padding_reason or (known and known.skip_reason) or NOT_WATCHED
-            raise NotJoined(reason, halves=reason is NOT_WATCHED)
+        ready = self._ready(calls)
+        assert ready is not None
         (known, length), cuts = ready, None
         try:
             for count in rows:

@@ -38,11 +38,12 @@ class _Task(Job):
 
 class ModelThread(Resource):
     """Between its callers' work it calls `step()`, which returns the seconds until it is to be
-    called again, or None for after the next `wake()`.
+    called again, or None for after the next `wake()`. While that `is_urgent()`, callers and steps
+    take turns.
     """
 
-    def __init__(self, step: Callable[[], float | None]) -> None:
-        self._step, self._is_stopped = step, False
+    def __init__(self, step: Callable[[], float | None], is_urgent: Callable[[], bool]) -> None:
+        self._step, self._is_urgent, self._is_stopped = step, is_urgent, False
         self._start()
 
     def _start(self) -> None:
@@ -76,7 +77,10 @@ class ModelThread(Resource):
         while self._tasks or not self._is_stopped:
             for _ in range(len(self._tasks)):  # those that have come so far, so that none starves
                 self._tasks.popleft().run()
-            if (pause := None if self._is_stopped else self._step()) != 0 and not self._is_stopped:
+                if self._is_urgent():
+                    break
+            pause = None if self._is_stopped else self._step()
+            if pause != 0 and not self._tasks and not self._is_stopped:
                 worker.sleep(pause or 0)
         self.holder = 0
 

@@ -151,6 +151,9 @@ class Recordings(Replayer):
     def has_work(self) -> bool:
         return bool(self._wanted) or not self._is_tidy
 
+    def has_urgent_work(self) -> bool:
+        return any(plan.is_urgent for plan in list(self._wanted))
+
     def prepare_one(self) -> None:
         """One step, for the plan in most demand. With none, it improves a recording."""
         with self._lock:

@@ -120,7 +120,7 @@ class Served:
         self, given: Any, numbers: Iterator[int], backend: TheanoBackend, whole_pool: object
     ) -> None:
         parts = _parts_of(given)
-        self._given, self._backend = given, backend
+        self._given, self._backend, self._is_plain = given, backend, "" in parts
         self._numbers = [next(numbers) for _ in parts]
         self.access, self._real = backend.reading, None
         if any(cells_of(part).changed for part in parts.values()):
@@ -145,6 +145,8 @@ class Served:
         return _assemble(self._given, list(map(part_for, self._numbers)))
 
     def in_session(self, session: Session) -> Callable[..., Any]:
+        if self._is_plain:
+            return partial(session.call, self._numbers[0])
         return self.assembled(partial(partial, session.call))
 
 

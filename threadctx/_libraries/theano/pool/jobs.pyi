@@ -24,6 +24,8 @@ class QuickReplica:
     reseeded: ChangeTracker
     counts: dict[str | None, int]
     reason: str | None
+    occupant: PrivateState | None
+    has_state: bool
 
 def whole_job(run: Callable[[Replica], Any], *, uses_replica: bool = True) -> Job: ...
 

@@ -28,11 +28,13 @@ cdef class Job(Call):
 cdef class QuickReplica:
     """`quick` has the Lookup of each function that needs nothing done before a replay, or None.
 
+    If it `has_state`, that holds only for the session whose state is its `occupant`.
     `counts` has the calls by why they were not replayed, and `reason` says that of the last one.
     """
 
     cdef public list quick
-    cdef public object reseeded, counts, reason
+    cdef public object reseeded, counts, reason, occupant
+    cdef public bint has_state
 
 
 def whole_job(run, *, uses_replica=True):
@@ -92,6 +94,7 @@ cdef class Jobs:
     def run(self, QuickReplica replica, calls):
         cdef Job job = calls[0]
         cdef Lookup lookup
+        cdef bint is_in_place
         if job.given is not None and self.model.outputs is not self.outputs:
             return [self.run_outdated(*(<Job>each).given) for each in calls]
         if not job.uses_replica:
@@ -101,7 +104,11 @@ cdef class Jobs:
             results = self.run_together(replica, calls)
             replica.counts[replica.reason] += len(calls)
             return results
-        lookup = replica.quick[job.number] if job.whole is None and job.state is None else None
+        if job.state is None:
+            is_in_place = not replica.has_state
+        else:
+            is_in_place = job.state is replica.occupant and not job.state.has_ended
+        lookup = replica.quick[job.number] if job.whole is None and is_in_place else None
         if lookup is not None and not replica.reseeded.any and not is_inside_update():
             if (outputs := lookup.replay(job.args)) is not None:
                 replica.counts[None] += 1

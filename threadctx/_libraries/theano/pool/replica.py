@@ -76,7 +76,6 @@ class Replica(QuickReplica):
         self._random = RandomCells([cell for each in cells for cell in each.random])
         self._state: dict[int, Link] = {}
         self._weights: dict[int, Link] = {}  # without contexts of its own, the real cells serve
-        self._occupant: PrivateState | None = None
         self._returns_gpu = [
             any(is_on_gpu(spec.variable) for spec in original.maker.outputs)
             for original in originals
@@ -94,7 +93,8 @@ class Replica(QuickReplica):
             None if skip_reason else self._replayer(function)
             for function, skip_reason in zip(self._functions, skip_reasons)
         ]
-        self.quick = [None if self._state or self._mirror else each for each in self._replayers]
+        self.quick = [None if self._mirror else each for each in self._replayers]
+        self.has_state = bool(self._state)
         replayed = {
             id(cell) for replayer in filter(None, self._replayers) for cell in replayer.state
         }
@@ -141,7 +141,7 @@ class Replica(QuickReplica):
         """Puts a session's `state` in the cells, or with None the real one."""
         if self._mirror:
             self._mirror.catch_up()
-        if state is not self._occupant:
+        if state is not self.occupant:
             self._make_room_for(state)
         if state is None:
             for link in self._state.values():
@@ -150,14 +150,14 @@ class Replica(QuickReplica):
             raise ThreadCtxError("This session has ended. Use it inside its `with` block.")
 
     def _make_room_for(self, state: PrivateState | None) -> None:
-        if self._occupant is not None and not self._occupant.has_ended:
+        if self.occupant is not None and not self.occupant.has_ended:
             self._fixed.move_out()
-            self._occupant.values = [link.own[0] for link in self._state.values()]
-        self._occupant = None
+            self.occupant.values = [link.own[0] for link in self._state.values()]
+        self.occupant = None
         if state is not None:
             for link, value in zip(self._state.values(), state.values):
                 link.own[0] = value
-            self._occupant = state
+            self.occupant = state
 
     def begin_session(self, state: PrivateState) -> None:
         """Fills the cells with copies of the real state, where recordings expect them if any do."""
@@ -172,7 +172,7 @@ class Replica(QuickReplica):
             link.fork()
         if links and self._own_contexts:
             self._own_contexts.finish()
-        self._occupant = state
+        self.occupant = state
 
     def set_state(self, state: PrivateState, values: dict[int, Any]) -> None:
         """`values` has NumPy arrays, by the id of the real cell."""
@@ -232,7 +232,7 @@ class Replica(QuickReplica):
         own_contexts = self._own_contexts
         assert own_contexts is not None
         self._fixed.move_out()
-        reads_originals = self._occupant is None or self._reads_weights[index]
+        reads_originals = self.occupant is None or self._reads_weights[index]
         if (args or kwargs) and any(map(own_contexts.is_foreign, (*args, *kwargs.values()))):
             args = [own_contexts.adopt_argument(value) for value in args]
             kwargs = {name: own_contexts.adopt_argument(value) for name, value in kwargs.items()}
