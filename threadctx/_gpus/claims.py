@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from threadctx import _errors as errors
 from threadctx._driver import cuda_api
 from threadctx._driver.devices import Device
+from threadctx._driver.devices import devices as visible_devices
 from threadctx._follow.inheritance import inherit_in_threads
 from threadctx._gpus import children, claiming, pool_start, probing, waiting
 from threadctx._gpus.assignment import RoundRobin
@@ -101,7 +102,7 @@ def _claim(gpus: list[Device], terms: waiting.Terms, narrow: bool, numbers: bool
     try:
         if narrow and not children.cuda_initialized():
             children.narrow_this_process(children.edits_for(claim.gpus, os.environ, numbers))
-        elif narrow and claim.gpu != children.CPU and len(children.gpus_of("all")) > terms.count:
+        elif narrow and claim.gpu != children.CPU and len(visible_devices()) > terms.count:
             _log.warning(_LATE, claim.gpu.index, _who_started_cuda())
     except BaseException:
         claim.release()

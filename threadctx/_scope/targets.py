@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import re
 import reprlib
+import sys
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import islice
@@ -61,10 +62,21 @@ def means_all(targets: object) -> bool:
     return targets.strip().lower() == "all"
 
 
+def ray_gave_no_gpu() -> bool:
+    """Ray hides the other GPUs from a task or actor that has some, but none from one with none."""
+    ray: Any = sys.modules.get("ray")
+    if not hasattr(ray, "get_gpu_ids") or not ray.is_initialized():
+        return False
+    mode = getattr(ray.get_runtime_context().worker, "mode", None)
+    return mode == ray.WORKER_MODE and not ray.get_gpu_ids()
+
+
 def parse_many(targets: Any) -> list[Binding]:
     """Bindings for "all", for text with commas, for a list, or for one target."""
     _refuse_bytes(targets)
     if means_all(targets):
+        if ray_gave_no_gpu():
+            raise DeviceError("Ray gave this task or actor no GPU. Set its num_gpus, or use 'cpu'.")
         targets = [device.index for device in devices()]
         if not targets:
             raise unknown_device("'all' selects nothing")

@@ -13,7 +13,7 @@ from threadctx._driver import cuda_api
 from threadctx._errors import DeviceError, ThreadCtxError
 from threadctx._gpus.free_memory import parse_size
 from threadctx._scope import registry
-from threadctx._scope.targets import means_all, parse_many
+from threadctx._scope.targets import means_all, parse_many, ray_gave_no_gpu
 from threadctx._serving.pool import Pool, whole_number
 from threadctx._serving.requests import Call
 from threadctx._serving.spreading import default_size, spread
@@ -133,7 +133,9 @@ class ModelPool(Pool[_Result]):
             raise TypeError(f"preprocess is a function of a list of items, not {preprocess!r:.80}.")
         entry = Entry(model)
         # "all" on a machine with no GPU means the CPU, so that one program runs anywhere.
-        stays = devices is None or (means_all(devices) and _has_no_gpu(torch))
+        stays = devices is None or (
+            means_all(devices) and (ray_gave_no_gpu() or _has_no_gpu(torch))
+        )
         gpus = None if stays else parse_many(devices)
         numbers = {entry.home.index} if gpus is None else {gpu.device for gpu in gpus}
         if None in numbers and len(numbers) > 1:
