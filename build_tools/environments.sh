@@ -44,10 +44,11 @@ create_tools() {
     pip_in "$1" 'mkdocs<2' mkdocs-material celery
 }
 
-# PyTorch runs on the CPU, since the simulator has no kernels.
+# PyTorch runs on the CPU, since the simulator has no kernels. pip keeps conda's build of it.
 create_pytorch() {
     conda_create "$1" python=3.12 pip numpy 'pytorch=*=cpu_generic*'
-    pip_in "$1" "${test_tools[@]}" transformers fastapi httpx keras
+    pip_in "$1" "${test_tools[@]}" transformers fastapi httpx keras sentence-transformers \
+        prometheus-client distributed 'ray[serve]'
 }
 
 create_frameworks() {
