@@ -61,3 +61,16 @@ def running(*command, folder, env=None, port=None):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
             print(output())  # pytest shows it if the test fails
+
+
+def listening_addresses(*processes):
+    """The hosts on which these processes and their descendants take connections."""
+    import psutil
+
+    found = set()
+    for parent in (psutil.Process(process.pid) for process in processes):
+        for each in [parent, *parent.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                links = each.net_connections()
+                found |= {link.laddr.ip for link in links if link.status == psutil.CONN_LISTEN}
+    return {address.removeprefix("::ffff:") for address in found}
