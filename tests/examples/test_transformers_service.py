@@ -3,6 +3,7 @@
 import runpy
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from support import ROOT
@@ -18,10 +19,14 @@ LONG = "It is longer than the model takes. " * 80
 @pytest.fixture(scope="module")
 def service():
     from fastapi.testclient import TestClient
+    from prometheus_client import REGISTRY
 
-    service = SimpleNamespace(**runpy.run_path(str(ROOT / "examples" / "transformers_service.py")))
+    with mock.patch.object(REGISTRY, "register", wraps=REGISTRY.register) as register:
+        names = runpy.run_path(str(ROOT / "examples" / "transformers_service.py"))
+    service = SimpleNamespace(**names)
     with service.embedder, service.reranker, TestClient(service.app) as service.client:
         yield service
+    REGISTRY.unregister(*register.call_args.args)  # xdist may come back to this module
 
 
 def post(service, path, body):
