@@ -47,7 +47,7 @@ create_tools() {
 # PyTorch runs on the CPU, since the simulator has no kernels. pip keeps conda's build of it.
 create_pytorch() {
     conda_create "$1" python=3.12 pip numpy 'pytorch=*=cpu_generic*'
-    pip_in "$1" "${test_tools[@]}" transformers fastapi httpx keras sentence-transformers \
+    pip_in "$1" "${test_tools[@]}" transformers fastapi httpx keras peft sentence-transformers \
         prometheus-client distributed 'ray[serve]'
 }
 

@@ -47,7 +47,7 @@ class PoolCollector:
         self._pools = pools
 
     def collect(self) -> Iterator[Any]:
-        from prometheus_client import core  # type: ignore[import-not-found]
+        from prometheus_client import core
 
         stats = {name: pool.stats() for name, pool in self._pools.items()}
         for key, (name, grows, label, text) in _METRICS.items():
