@@ -227,3 +227,17 @@ def test_misuse():
         pytest.raises(ThreadCtxError, match="own pool"),
     ):
         pool()
+
+
+@pytest.mark.real_gpu
+def test_a_callers_own_stream_is_ordered_with_the_replicas_work():
+    import torch
+
+    def slowly(x):
+        torch.cuda._sleep(5_000_000)
+        return x + 1
+
+    with ReplicaPool(lambda: slowly, devices=0) as pool, torch.cuda.stream(torch.cuda.Stream()):
+        assert [pool(slowly(torch.full([1], n, device="cuda"))).item() for n in range(5)] == [
+            *range(2, 7)
+        ]

@@ -7,10 +7,12 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from functools import partial
 from typing import TYPE_CHECKING, Any, overload
 
+from threadctx._driver.streams import DEFAULT_STREAM
 from threadctx._errors import POOL_IS_CLOSED, ThreadCtxError
 from threadctx._loading import loading_turns
 from threadctx._loading.model_copy import Copy
 from threadctx._locks import ForkSafeLock
+from threadctx._scope import registry
 from threadctx._scope.calls import call_bound
 from threadctx._scope.scope import Binding, current_binding
 from threadctx._scope.targets import parse_many
@@ -121,11 +123,15 @@ class ReplicaPool(Pool[_Result]):
 
 
 class _Arguments(Call):
-    __slots__ = ("args", "kwargs", "reader")
+    __slots__ = ("args", "has_stream", "kwargs", "reader")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: Hashable | None) -> None:
         self.args, self.kwargs, self.key, self.reader = args, kwargs, key, this_reader()
         self.skip_reason = "one of its options is not a number or text" if key is None else None
+        self.has_stream = False
+        for stream in registry.current_streams():  # the replica works on the default stream
+            stream.join_default()
+            self.has_stream = True
 
 
 class _CallableBackend(Backend):
@@ -203,7 +209,7 @@ class _CallableBackend(Backend):
         else:
             rows_of = partial(_rows_of, model, calls[0].kwargs)
             results = call_or_restore(rows_of, [call.args[0] for call in calls])
-        return [
+        results = [
             result
             if type(result) in PLAIN
             else self.streams.open(replica, copy.binding, result, call.reader)
@@ -211,6 +217,9 @@ class _CallableBackend(Backend):
             else owned(result)
             for call, result in zip(calls, results)
         ]
+        if copy.binding and copy.binding.device is not None and any(c.has_stream for c in calls):
+            DEFAULT_STREAM.synchronize()
+        return results
 
     def warm_up(self, replica: int, call: _Arguments) -> None:
         self.run(replica, [call])

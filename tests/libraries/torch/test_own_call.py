@@ -219,6 +219,9 @@ def test_a_copy_is_faithful_and_follows_every_write():
         write(module)
         assert (sync.is_stale(), torch.equal(copy(x), module(x))) == (True, False)
         assert (sync.refresh(), torch.equal(copy(x), module(x))) == (True, True)
+    assert torch.equal(
+        torch.compile(lambda x: x.data + 1, backend="eager", fullgraph=True)(x), x + 1
+    )
 
 
 @pytest.mark.parametrize("home", ["cuda", "cpu"])

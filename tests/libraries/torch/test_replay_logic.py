@@ -3,9 +3,10 @@
 import contextvars
 import functools
 import os
+import sys
 import threading
 import time
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import pytest
 from support import cuda
@@ -184,6 +185,28 @@ def test_state_behind_the_standard_library_or_on_a_weight_is_guarded(recorded, m
             settings.cache_clear,
             lambda: setattr(module.layer.bias, "scale", 3.0),
             lambda: monkeypatch.setenv("SCALE", "5"),
+        ):
+            pool.warm_up(rows())
+            assert replays(pool, module) == 1, pool.stats()
+            change()
+            assert replays(pool, module) == 0
+
+
+def test_state_in_a_module_or_an_event_is_guarded(recorded, monkeypatch):
+    first, second, event = ModuleType("first"), ModuleType("second"), threading.Event()
+    first.scale = second.scale = 1.0
+    monkeypatch.setitem(sys.modules, "first", first)
+
+    def forward(m, x):
+        from first import scale
+
+        return m.layer(x) * scale * second.scale + event.is_set()
+
+    with ModelPool(module := net(forward), 1, replay=True) as pool:
+        for change in (
+            lambda: vars(first).update(scale=2),
+            lambda: vars(second).update(scale=2),
+            event.set,
         ):
             pool.warm_up(rows())
             assert replays(pool, module) == 1, pool.stats()

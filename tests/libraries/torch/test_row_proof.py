@@ -43,6 +43,7 @@ def right_steps(device):
     encoder = nn.TransformerEncoderLayer(6, 2, 8, batch_first=True)
     return [
         *(filled, edited, picked, torch.tanh, f.gelu, f.hardswish, f.softplus, f.logsigmoid),
+        torch.inference_mode()(layer(nn.Sequential(nn.Linear(6, 6), nn.LayerNorm(6)))),
         *(torch.tril, f.normalize, lambda x: x.softmax(-1), lambda x: x.log_softmax(1)),
         lambda x: x - x.amax((1, 2), keepdim=True) + x.var(1)[:, None] + x.logsumexp(2, True),
         lambda x: x.cumsum(1).flip(2).roll(1, 1) + x.sort(2)[0] + x.topk(4, 1)[0],
@@ -115,6 +116,11 @@ def mixing_steps(device):
         lambda x: x + 1e-6 * numbers(x)[:, None, None],
         lambda x: x + table[: len(x)],
         lambda x: x + x[:1],
+        lambda x: (
+            x
+            + torch.mm(x[:, 0].T, x.new_ones(len(x), len(x)), out=x.new_empty(6, len(x))).T[:, None]
+        ),
+        torch.inference_mode()(lambda x: x - x.mean(0)),
         lambda x: x[numbers(x).flip(0)],
         lambda x: x[(x[:, 0, 0] > 50).long() * -1 + numbers(x)],
         lambda x: x.index_select(0, x[:, 0, 0].argsort()),

@@ -16,6 +16,8 @@ from threadctx._libraries.torch.arguments import Describer, TorchCall
 from threadctx._libraries.torch.device_module import DeviceModule, Options
 from threadctx._libraries.torch.entry import Entry
 from threadctx._libraries.torch.guards import Guards
+from threadctx._libraries.torch.large_calls import run_large
+from threadctx._libraries.torch.warming import warm_up
 from threadctx._libraries.torch.weight_sync import NotCopied, WeightSync
 from threadctx._libraries.torch.weight_watch import WeightWatch
 from threadctx._locks import ForkSafeLock
@@ -128,9 +130,6 @@ class TorchBackend(Backend):
     def preprocess(self, _: None, calls: Sequence[TorchCall]) -> list[TorchCall]:
         assert self._preprocess is not None
         found = call_or_restore(self._preprocess, [call.args[0] for call in calls])
-        return self.items_in(found, calls)
-
-    def items_in(self, found: Any, calls: Sequence[TorchCall]) -> list[TorchCall]:
         names, columns = (
             (list(found), [*found.values()]) if isinstance(found, Mapping) else (None, [found])
         )
@@ -155,6 +154,8 @@ class TorchBackend(Backend):
         if (call := calls[0]).home == torch.device("cpu") and self.replays and call.key is not None:
             is_slow_to_copy = sum(each.nbytes for each in call.tensors()) > _LARGE_ROW * call.rows
             self._usual_batches = 4 if is_slow_to_copy else Backend.batches_per_gpu
+        if call.key is not None and call.rows > self._options.max_rows > 1:
+            return [run_large(placed, call)]
         return placed.run(calls)
 
     def _needs_first(self, call: TorchCall) -> bool:
@@ -170,7 +171,7 @@ class TorchBackend(Backend):
         except RuntimeError as error:
             if placed is first or "same device" not in str(error):
                 raise
-        results = first.run(calls)
+        results = self._run_slowly(first, calls)
         self._on_one_gpu = "it uses a tensor that stays on one GPU"
         return results
 
@@ -207,7 +208,7 @@ class TorchBackend(Backend):
         for each in dict.fromkeys([self._placed[0], placed]):
             has_state = self._needs_first(call)
             if each not in call.warmed and (each is self._placed[0] or not has_state):
-                each.warm_up(call)
+                warm_up(each, call)
                 call.warmed.append(each)
 
     def watch(self) -> Callable[[], bool]:

@@ -20,11 +20,9 @@ from threadctx._libraries.torch.learning import Learner
 from threadctx._libraries.torch.model_thread import ModelThread
 from threadctx._libraries.torch.proofs import NOT_WATCHED, KnownLayout, NoTrial
 from threadctx._libraries.torch.recordings import Recordings
-from threadctx._libraries.torch.trees import Tree, rebuild
-from threadctx._serving.backend import NotJoined, largest_first, padded
+from threadctx._serving.backend import NotJoined, padded
 from threadctx._serving.locks import AccessSet, call_if_free, call_with_access
 from threadctx._serving.replay.cache import BEING_RECORDED, TOO_RARE
-from threadctx._serving.replay.policy import Purpose
 
 _MAX_WATCHES = 4  # of one call, to see it do nothing but compute
 _RETRY_SECONDS = 0.005
@@ -48,7 +46,7 @@ class DeviceModule:
     def __init__(
         self, module: Any, device: Any, options: Options, reads: list[Any], scratch: list[Any]
     ) -> None:
-        self.device, self._options, self._waiting = device, options, set[object]()
+        self.device, self.options, self._waiting = device, options, set[object]()
         self._for_callers = AccessSet(reads, (), scratch, goes_first=True)
         self._in_background = AccessSet(reads, (), scratch, for_pool=True)
         self.recordings = Recordings(device, options.max_memory)
@@ -60,7 +58,7 @@ class DeviceModule:
             self.thread.call(self._bound, self.recordings.start, module)
 
     def use(self, module: Any) -> None:
-        options, recordings = self._options, self.recordings
+        options, recordings = self.options, self.recordings
         recordings.drop_all()
         learner = Learner(module, self.device, options.describer, recordings.drop_all)
         learner.function, recordings.fused, self._eager = options.entry.functions(module)
@@ -73,7 +71,7 @@ class DeviceModule:
         for known in list(self.learner.layouts.values()):
             known.calls_until_watch = 0
 
-    def _on_its_thread(self, function: Callable[..., Any], /, *args: Any) -> Any:
+    def on_its_thread(self, function: Callable[..., Any], /, *args: Any) -> Any:
         self._waiting.add(mark := object())
         try:
             work = self._for_callers, self._bound, function, *args
@@ -92,12 +90,12 @@ class DeviceModule:
         if not self.recordings.has_work():
             return None
         try:
-            is_free = call_if_free(self._in_background, partial(self._bound, self._prepare_one))
+            is_free = call_if_free(self._in_background, partial(self._bound, self.prepare_one))
         except ThreadCtxError:  # an update has failed, or the GPU has
             return None
         return 0 if is_free else _RETRY_SECONDS
 
-    def _prepare_one(self) -> None:
+    def prepare_one(self) -> None:
         self.learner.notice_changes()
         self.recordings.prepare_one()
 
@@ -107,27 +105,25 @@ class DeviceModule:
             raise NotJoined("a call in its batch had an index out of range", halves=True)
         if call.layout is not None:
             call.layout.sightings += len(calls)
-        if call.key is not None and call.rows > self._options.max_rows > 1:
-            return [self._run_large(call)]
-        results, reason = self._run(calls)
+        results, reason = self.run_batch(calls)
         self.recordings.count(reason, len(calls))
         return results
 
-    def _run(self, calls: Sequence[TorchCall]) -> tuple[list[Any], str | None]:
+    def run_batch(self, calls: Sequence[TorchCall]) -> tuple[list[Any], str | None]:
         """The results, and why they were not replayed."""
-        call, reason = calls[0], self._options.not_replayed
+        call, reason = calls[0], self.options.not_replayed
         if not reason and call.layout is not None:
             results, reason = self._replay(calls)
             if results is not None:
                 return results, None
-        results, found = self._on_its_thread(self._run_when_its_turn_comes, calls)
+        results, found = self.on_its_thread(self._run_when_its_turn_comes, calls)
         if found is _REPLAYED:
             return results, None
         if call.layout is None:
             found = call.skip_reason
-        return results, self._options.not_replayed or found or reason
+        return results, self.options.not_replayed or found or reason
 
-    def _ready(self, calls: Sequence[TorchCall]) -> tuple[KnownLayout, int] | None:
+    def ready(self, calls: Sequence[TorchCall]) -> tuple[KnownLayout, int] | None:
         """What is known of their layout, and the length to pad them to, if trials are allowed.
 
         Otherwise a lone call gets None, and a batch is refused.
@@ -141,17 +137,17 @@ class DeviceModule:
             raise NotJoined(reason or NOT_WATCHED, halves=reason in (None, NOT_WATCHED))
         return None
 
-    def _size_for(self, calls: Sequence[TorchCall]) -> int:
+    def size_for(self, calls: Sequence[TorchCall]) -> int:
         call, rows = calls[0], sum(each.rows for each in calls)
-        if call.key is None or (self.device.type == "cpu" and self._options.not_replayed):
+        if call.key is None or (self.device.type == "cpu" and self.options.not_replayed):
             return rows
         # Calls that are padded come in several lengths, so they have fewer sizes.
         size = 1 << (rows - 1).bit_length() if call.length else padded(rows, 1 << 62)
-        return max(min(size, call.max_rows or self._options.max_rows), rows)
+        return max(min(size, call.max_rows or self.options.max_rows), rows)
 
     def _key_for(self, known: KnownLayout, length: int, calls: Sequence[TorchCall]) -> Any:
         """That of the best plan for these calls. A lone call that cannot be padded has its own."""
-        size, rows = self._size_for(calls), {each.rows for each in calls}
+        size, rows = self.size_for(calls), {each.rows for each in calls}
         refusals = (known.refusals.get((length, size, count)) for count in rows)
         if (refusal := next(filter(None, refusals), None)) and len(calls) > 1:
             raise NotJoined(refusal, halves=len(rows) > 1)
@@ -166,8 +162,8 @@ class DeviceModule:
         """With the recordings that are ready. With None, the calls may be joined eagerly."""
         recordings, call = self.recordings, calls[0]
         if self.learner.has_changed():  # a running call may be about to put it back
-            self._on_its_thread(self.learner.notice_changes)
-        if (ready := self._ready(calls)) is None or not call.is_in_range():
+            self.on_its_thread(self.learner.notice_changes)
+        if (ready := self.ready(calls)) is None or not call.is_in_range():
             return None, NOT_WATCHED if ready is None else "an index was out of range"
         known, rows = ready[0], {each.rows for each in calls}
         key = self._key_for(*ready, calls)
@@ -190,7 +186,7 @@ class DeviceModule:
         results = []
         for plan, part in parts:
             if not plan.is_checked:
-                self._on_its_thread(recordings.check, plan)
+                self.on_its_thread(recordings.check, plan)
             if (own := recordings.replay(plan, part)) is None:
                 return None, BEING_RECORDED
             results += own
@@ -200,7 +196,7 @@ class DeviceModule:
 
     def _run_when_its_turn_comes(self, calls: Sequence[TorchCall]) -> tuple[list[Any], str | None]:
         """A recording may have been made while it waited behind other callers."""
-        may_replay = not self._options.not_replayed and calls[0].layout is not None
+        may_replay = not self.options.not_replayed and calls[0].layout is not None
         if may_replay and len(self._waiting) > 1 and (results := self._replay(calls)[0]):
             return results, _REPLAYED
         return self._run_eagerly(calls)
@@ -228,8 +224,8 @@ class DeviceModule:
 
     def _run_joined(self, calls: Sequence[TorchCall]) -> list[Any]:
         self.learner.notice_changes()
-        call, size, rows = calls[0], self._size_for(calls), {each.rows for each in calls}
-        ready = self._ready(calls)
+        call, size, rows = calls[0], self.size_for(calls), {each.rows for each in calls}
+        ready = self.ready(calls)
         assert ready is not None
         (known, length), cuts = ready, None
         try:
@@ -250,12 +246,12 @@ class DeviceModule:
         call, learner, kind = calls[0], self.learner, calls[0].kind
         learner.check_locals(call)
         is_due, known = not kind.is_watched, learner.layouts.get(call.layout)
-        if self._options.learns and call.layout and (is_wanted or call.layout.sightings > 1):
+        if self.options.learns and call.layout and (is_wanted or call.layout.sightings > 1):
             learner.notice_changes()
             known = learner.known(call.layout)
             known.calls_until_watch -= 1
             is_due |= bool(known.skip_reason) and known.calls_until_watch < 0
-        if self._options.learns and not kind.is_stateless:  # for calls of ever new shapes
+        if self.options.learns and not kind.is_stateless:  # for calls of ever new shapes
             kind.sightings += 1
             is_due |= not kind.sightings & (kind.sightings - 1)
         # A longer input may run past a table of positions.
@@ -278,93 +274,15 @@ class DeviceModule:
             self.recordings.notice_longer_call()
         return [result]
 
-    def _learn(self, call: TorchCall) -> KnownLayout | None:
+    def learn(self, call: TorchCall) -> KnownLayout | None:
         """Makes the call until it is known, but as seldom as can be if it has effects."""
         for _ in range(_MAX_WATCHES):
             self._run_alone([call], is_wanted=True)
             known = self.learner.layouts.get(call.layout)
-            is_stale = len(call.settings[2:]) < len(self._options.describer.variables)
+            is_stale = len(call.settings[2:]) < len(self.options.describer.variables)
             if known is None or not known.skip_reason or known.calls_until_watch > 0 or is_stale:
                 break
         return None if known is None or known.skip_reason else known
-
-    def _run_large(self, call: TorchCall) -> Any:
-        """In parts, once its rows are known to be independent, or once it has not fitted whole."""
-        size, tensors = call.max_rows or self._options.max_rows, call.tensors()
-        if not self._on_its_thread(self._may_split, call, size):
-            call.layout.sightings += 1
-            try:
-                (result,), reason = self._run([call])
-                self.recordings.count(reason, 1)
-                return result
-            except torch.cuda.OutOfMemoryError as error:
-                traceback.clear_frames(error.__traceback__)
-                first = call.with_tensors([each[:1].clone() for each in tensors], call.length)
-                self._on_its_thread(self._learn, first)
-                if not self._on_its_thread(self._may_split, call, size):
-                    raise
-        trees, reasons = [], []
-        for start in range(0, call.rows, size):
-            part = call.with_tensors([each[start : start + size] for each in tensors], call.length)
-            (result,), reason = self._run([part])
-            trees.append(Tree(result, True))
-            reasons.append(reason)
-        self.recordings.count(next(filter(None, reasons), None), 1)
-        with eager.on_default_stream(self.device, call.home):
-            leaves = [torch.cat(each) for each in zip(*(tree.leaves for tree in trees))]
-            (own,) = eager.hand_out([call], leaves, call.rows, must_copy=False)
-        return rebuild(trees[0].spec, own)
-
-    def _may_split(self, call: TorchCall, size: int) -> bool:
-        self.learner.notice_changes()
-        try:
-            ready = self._ready([call])
-            return ready is not None and not ready[0].why_not_joined(call.length, size, 1)
-        except NoTrial:
-            return False
-
-    def warm_up(self, call: TorchCall) -> None:
-        """With `pad`, at every length up to the call's."""
-        for _ in range(_MAX_WATCHES):  # the compiler changes a model, which undoes what was learnt
-            known = self._on_its_thread(self._learn, call)
-            if len(call.settings[2:]) < len(self._options.describer.variables):
-                call = self._options.describer.describe(*rebuild(call.spec, call.tensors()))
-                continue  # it has turned out to read a ContextVar
-            if known is None or self._options.not_replayed:
-                break
-            self._on_its_thread(self._want_all, known, call)
-            while self.recordings.has_work():
-                self._on_its_thread(self._prepare_one)
-            if not known.skip_reason:
-                return
-        for length, size in self._shapes_for(call) if known and call.key is not None else ():
-            if known and size > call.rows and self._options.not_replayed:
-                self._on_its_thread(self._try_size, known, length, size, call.rows)
-
-    def _want_all(self, known: KnownLayout, call: TorchCall) -> None:
-        """In one go, so that they are prepared in this order. Few large batches run at once."""
-        for length, size in self._shapes_for(call):
-            copies = self._options.max_rows // (2 * size) if size > call.rows else sys.maxsize
-            copies = min(copies, 2 if size <= 2 else 1) if length else copies
-            self.recordings.want((known, length, size), {call.rows}, copies, Purpose.WARM_UP)
-
-    def _try_size(self, known: KnownLayout, length: int, size: int, rows: int) -> None:
-        try:
-            if not known.skip_reason and not known.why_not_joined(length, size, rows) and length:
-                known.cuts_for(length)
-        except (NoTrial, RuntimeError, ValueError):
-            pass  # a call of that shape will meet it too
-
-    def _shapes_for(self, call: TorchCall) -> list[tuple[int, int]]:
-        describer, shapes = self._options.describer, []
-        buckets = {describer.bucket_for(n) for n in range(1, call.length + 1)} or {0}
-        call.layout.shortest = min(buckets)
-        for bucket in largest_first(buckets):
-            most = describer.max_rows_for(call.layout, bucket) if bucket else self._options.max_rows
-            counts = range(1, max(most // call.rows, 1) + 1) if call.key is not None else [1]
-            sizes = {min(self._size_for([call] * count), max(most, call.rows)) for count in counts}
-            shapes += [(min(bucket, call.length), size) for size in largest_first(sizes)]
-        return shapes
 
 
 def _refuse_own_graphs(error: BaseException | None) -> None:

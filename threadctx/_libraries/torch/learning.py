@@ -19,7 +19,7 @@ from threadctx._libraries.torch.snapshots import Snapshot, forward_code
 from threadctx._libraries.torch.tracing import Stopped, Tracer
 from threadctx._libraries.torch.trees import Tree
 
-_MAX_LAYOUTS = 512
+_MAX_LAYOUTS = 256
 _MAX_TRIALS = 3  # each may meet new code, whose globals had no guards while it ran
 
 

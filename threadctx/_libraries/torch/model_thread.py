@@ -18,6 +18,8 @@ from threadctx._serving.workers import Worker
 
 _Result = TypeVar("_Result")
 
+_STOP_PATIENCE = 120  # seconds, for a compilation, or at exit for a call that may never end
+
 
 class _Task(Job):
     def __init__(self, function: Callable[[], Any], thread: Resource) -> None:
@@ -48,6 +50,7 @@ class ModelThread(Resource):
 
     def _start(self) -> None:
         self._tasks, self._process, self._lock = deque[_Task](), os.getpid(), threading.RLock()
+        self.holder = 0
         self._worker = Worker(self._serve)
 
     def call(self, function: Callable[..., _Result], /, *args: Any) -> _Result:
@@ -90,4 +93,4 @@ class ModelThread(Resource):
             with self._lock:
                 self._is_stopped = True
             self._worker.post()
-            self._worker.join()
+            self._worker.join(_STOP_PATIENCE)

@@ -36,14 +36,18 @@ RULES: dict[str, _Rule] = {}
 
 
 def rule_for(op: Op) -> _Rule | None:
-    return _elementwise if torch.Tag.pointwise in op.tags else RULES.get(op.name)
+    if torch.Tag.pointwise in op.tags:
+        return _elementwise
+    is_given_its_result = any(each is not op["self"] for each in op.written)  # as by `out=`
+    return None if is_given_its_result else RULES.get(op.name)
 
 
 def is_recordable(op: Op) -> bool:
     if op.name.startswith("_fft"):  # PyTorch evicts cuFFT's plans, whose tables a graph reads
         return False
     is_listed = op.name in FACTORIES or op.name in _ALSO_RECORDABLE or not op.given
-    return is_listed or op.name.endswith("_backward") or rule_for(op) is not None
+    has_rule = op.name in RULES or torch.Tag.pointwise in op.tags
+    return is_listed or has_rule or op.name.endswith("_backward")
 
 
 def _for(names: str) -> Callable[[_Rule], _Rule]:

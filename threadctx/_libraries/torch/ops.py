@@ -84,7 +84,8 @@ def tensors_in(values: Iterable[Any]) -> list[Any]:
 
 def is_plain(tensor: Any) -> bool:
     is_ours = type(tensor) in (torch.Tensor, torch.nn.Parameter)
-    return is_ours and tensor.layout is torch.strided and not tensor.is_nested
+    is_dense = is_ours and tensor.layout is torch.strided and not tensor.is_nested
+    return is_dense and bool(torch._C._has_storage(tensor))
 
 
 storage_of = torch._C._storage_id

@@ -16,7 +16,7 @@ NO_ROWS = "it does not return a row for each input"
 NOT_WATCHED = "the model was still being traced"
 
 _ROUNDING = {"cpu": 1e-4, "cuda": 2.5e-3}  # a GPU may use TF32
-_EXAMPLE_ROWS, _MAX_COMPARED = 4, 512
+_EXAMPLE_ROWS, _MAX_COMPARED = 2, 512
 _MAX_BACKOFF = 1024
 
 

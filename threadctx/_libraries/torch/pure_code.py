@@ -24,7 +24,7 @@ _COMPILED = frozenset(
 )
 _EFFECTS = frozenset(
     """
-    breakpoint eval exec input open print start_new_thread start_joinable_thread
+    breakpoint eval exec globals input open print start_new_thread start_joinable_thread
     fromfile tofile manual_seed seed set_state _cuda_synchronize
     """.split()  # noqa: SIM905
 )

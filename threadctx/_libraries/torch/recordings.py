@@ -25,6 +25,7 @@ from threadctx._serving.replay.policy import Action, Purpose, Safety
 
 _Key = tuple[KnownLayout, int, int]  # with a length and a size
 
+_MAX_PLANS = 1024
 _MAX_PADDING = 8  # times a call's rows, beyond which an eager call is quicker
 # By the bytes of a call's largest tensor: those of all its copies at first, and when it is busy.
 _FIRST_COPIES, _MOST_COPIES = 64 << 20, 256 << 20
@@ -104,6 +105,9 @@ class Recordings(Replayer):
     ) -> TorchPlan | None:
         """Counts a batch whose best plan this is. Returns that, if it has one."""
         with self._lock:
+            if len(self._plans) > _MAX_PLANS:  # most have lost their recordings, or never had any
+                self._plans = {at: each for at, each in self._plans.items() if each.recordings}
+                self.routes, self._wanted, self.failures, self._first_lanes = {}, {}, {}, {}
             plan = self._plans.get(key)
             safety = Safety.SAFE if plan and rows <= plan.asked else Safety.UNKNOWN
             action = self.cache.action_for((*key, 0), safety, purpose)

@@ -13,7 +13,7 @@ import threading
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, MappingView
 from functools import partial
 from typing import Any
 
@@ -32,6 +32,7 @@ _HEAP_TYPE = 1 << 9
 _CONSTANTS = frozenset((type(None), bool, int, float, complex, str, bytes, frozenset, torch.dtype))
 _IGNORED = (enum.Enum, logging.Logger, types.CodeType)
 _SHARED = ("threadctx", "threading", "_thread", "_contextvars")  # the homes of locks and the like
+_VIEWS = (memoryview, MappingView)
 _WRAPPERS = (types.MethodType, property, partial, classmethod, staticmethod)
 _CACHED = type(functools.cache(id))
 # Their classes hold nothing of a model's.
@@ -80,7 +81,8 @@ class Snapshot:
         self._unnamed: deque[tuple[str, Any]] = deque()
         self._walk()
         for each, names in code.items():
-            self._pin(names, _globals_of(each), each.co_names, "")
+            self._pin(names, _operands(each, "GLOBAL"), _names_in(each), "")
+            self._unvisited.extend(_imported_by(each, names))
         self._walk()
         self._is_named, self._unvisited = False, self._unnamed
         self._walk()
@@ -136,10 +138,11 @@ class Snapshot:
             self._generators.append(partial(_state_of, value))
         elif issubclass(kind, types.ModuleType):
             self.opaque.append(value)
-            if name.startswith("model"):  # held in an attribute, so any code may read it
+            if name.startswith("model") or not is_trusted(value.__name__):  # any code may read it
                 self._pin(vars(value), vars(value).keys() & self._names, self._names, f"{name}.")
         elif issubclass(kind, (set, bytearray)):
             self.guards.add_set(name, value)
+            yield from ((name, each) for each in (list(value) if kind is not bytearray else ()))
         elif issubclass(kind, threading.local):
             self.opaque.append(value)
             if self._is_named and not is_trusted(kind.__module__):
@@ -147,12 +150,14 @@ class Snapshot:
                 self.blind_spot = f"{name} differs between threads"
         elif issubclass(kind, _IGNORED) or kind.__module__.startswith(_SHARED):
             self.opaque.append(value)
+            if kind is threading.Event:
+                self.guards.add_probe(name, value.is_set)
         elif kind in (types.MappingProxyType, types.MethodWrapperType) or kind is weakref.ref:
             held = [value()] if kind is weakref.ref else gc.get_referents(value)
             yield from ((name, each) for each in held)
         elif (inner := self._inside_callable(name, value)) is not None:
             yield from inner
-        elif hasattr(kind, "__next__") or not is_known_type(kind):
+        elif hasattr(kind, "__next__") or issubclass(kind, _VIEWS) or not is_known_type(kind):
             self.opaque.append(value)
             self._cannot_see(f"the pool cannot see into {name}, which is a {kind.__name__}")
         else:
@@ -316,9 +321,17 @@ def _names_in(code: types.CodeType) -> list[str]:
     return [*code.co_names, *(each for each in code.co_consts if type(each) is str)]
 
 
+def _imported_by(code: types.CodeType, names: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The modules that an import inside it may name, whether that is absolute or relative."""
+    parts = str(names.get("__name__")).split(".")
+    for name in _operands(code, "IMPORT_NAME") if not is_trusted(parts[0]) else ():
+        for depth in range(len(parts) + 1):
+            yield name, sys.modules.get(".".join(filter(None, [*parts[:depth], name])))
+
+
 @functools.lru_cache(4096)
-def _globals_of(code: types.CodeType) -> frozenset[str]:
-    return frozenset(step.argval for step in dis.get_instructions(code) if "GLOBAL" in step.opname)
+def _operands(code: types.CodeType, kind: str) -> frozenset[str]:
+    return frozenset(step.argval for step in dis.get_instructions(code) if kind in step.opname)
 
 
 @functools.cache

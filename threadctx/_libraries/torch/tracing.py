@@ -19,6 +19,7 @@ from threadctx._libraries.torch.unwatched import call_unwatched
 
 # PyTorch may use these or not, depending on whether an axis has length 1.
 _INCIDENTAL = frozenset(("add", "clone", "mul"))
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _LOOKUPS = frozenset(("embedding", "gather", "index", "index_select"))
 _UNSEEN = "it uses memory that no op of PyTorch's has written"
 _WITH_SIZES = frozenset(("arange", "linspace"))
@@ -136,6 +137,8 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
                 self.effects or f"the pool has no rule for this use of {function}{here()}"
             )
             return function(*args, **kwargs)
+        if torch.is_inference_mode_enabled() and function.has_kernel_for_dispatch_key(_COMPOSITE):
+            return self._run_parts(function, args, kwargs)
         if op.name == "lift_fresh":
             self._blocks[storage_of(args[0])] = Block(args[0], Source.CONSTANTS)
             self.signature.update(args[0].flatten()[:8].tolist())
@@ -157,6 +160,14 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         if not is_view and op.function.namespace == "aten":
             self._after(op, blocks, storages)
         return result
+
+    def _run_parts(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """With no autograd, an op such as `linear` comes here before it has been taken apart."""
+        _push_mode(self)
+        try:
+            return function._op_dk(_COMPOSITE, *args, **kwargs)
+        finally:
+            _pop_mode()
 
     def _before(self, op: Op) -> None:
         for block in map(self.block_of, op.written):

@@ -6,7 +6,7 @@ import sys
 import weakref
 from collections.abc import Iterable
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -17,24 +17,21 @@ from threadctx._locks import ForkSafeLock
 from threadctx._patching.patches import patch, replace, undo
 
 _watches: weakref.WeakSet[WeightWatch] = weakref.WeakSet()
+_hooks: list[Any] = []  # the optimisers' one hook, once for each watch
 _lock = ForkSafeLock()
 
 
 class WeightWatch:
     """Most writes change a tensor's version. Those through `.data` and fused optimisers do not."""
 
-    _hooks: ClassVar[list[Any]] = []  # the optimisers' hook, once for each watch
-
     def __init__(self, weights: Iterable[Any] = ()) -> None:
         self._aliases: list[tuple[Any, int]] = []  # what `.data` has given, with its version
         self.reset(weights)
         with _lock:
             _watches.add(self)
-            if not self._hooks:
+            if not _hooks:
                 _watch_data(self)
-            self._hooks.append(
-                self._hooks[0] if self._hooks else register_optimizer_step_post_hook(_on_step)
-            )
+            _hooks.append(_hooks[0] if _hooks else register_optimizer_step_post_hook(_on_step))
         weakref.finalize(self, _release).atexit = False
 
     def reset(self, weights: Iterable[Any]) -> None:
@@ -77,8 +74,8 @@ class WeightWatch:
 
 def _release() -> None:
     with _lock:
-        hook = WeightWatch._hooks.pop()
-        if not WeightWatch._hooks:
+        hook = _hooks.pop()
+        if not _hooks:
             hook.remove()
             undo("torch", "Tensor.data")
 
