@@ -50,7 +50,7 @@ def serve(model: torch.nn.Module, name: str, example: object) -> ModelPool[Any]:
         max_batch_size=64,
         preprocess=tokenize,
         pad=0,
-        queue_timeout=10,
+        queue_timeout=10 if torch.cuda.is_available() else 60,
     )
     if torch.cuda.is_available():
         pool.warm_up(example)  # and every shorter length

@@ -121,7 +121,7 @@ def test_a_full_gpu_fails_little_and_gets_its_share_again(way, count, caplog):
 @pytest.mark.simulated_gpus(4)
 def test_a_single_caller_gets_away_from_a_full_gpu(way):
     full.add(0)
-    assert served(WAYS[way](), [False] * 300, callers=1)[None] < 15
+    assert served(WAYS[way](), [False] * 400, callers=1)[None] < 20
 
 
 @pytest.mark.simulated_gpus(4)

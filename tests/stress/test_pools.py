@@ -67,15 +67,15 @@ class World:
                 assert add(1) == count
                 assert self.stateful[1]() == 0
 
-    def update(self, chance, meanwhile=int):
+    def update(self, chance, first=int):
         number, value = chance.randrange(2), chance.random()
         with chance.choice(
             [self.readers[number], self.readers[2], self.trainers[number]]
         ).updating():
+            first()  # an error after a change would leave the pool refusing calls
             for weight in self.pairs[number]:
                 weight.set_value(value)
                 time.sleep(0)
-            meanwhile()
 
     def failing_call(self, chance):
         HOOKS.set([self.fail])

@@ -29,7 +29,8 @@ cdef class Batcher:
         cdef Queue queue = self.raw_queue if call.is_raw else self.queue
         if call.key is None or queue.limited >= self.max_waiting:
             return False
-        if is_bulk and count < wanted and self.raw_queue.bulk + self.preprocessor.is_bulk:
+        if is_bulk and count < wanted and (self.preprocessor.is_bulk or (
+                self.raw_queue.bulk and self.has_room(self.raw_queue, True))):
             return not call.is_raw  # more like it are on their way
         if not is_bulk:
             if self.load <= slots:

@@ -36,6 +36,7 @@ FULL = "The pool has no room: its max_waiting is {}. Try again later, or raise t
 TOO_LATE = "The call waited for {:g} s, which is the queue_timeout. Try again later, or raise that."
 
 cdef double EXIT_PATIENCE = 5  # seconds for a call that nobody waits for, as Python exits
+cdef double DROP_CHECK = 0.05  # seconds between looks for streams that have been dropped
 cdef object schedulers = weakref.WeakSet()
 cdef AccessSet NOTHING = AccessSet()
 
@@ -498,6 +499,9 @@ cdef class Scheduler:
                 self.go_on(me)
             elif worker.is_retired:
                 return
+            elif self.streams:
+                worker.wake.wait(DROP_CHECK)
+                self.streams.notice_drops()
             else:
                 worker.wake.wait(0)
 

@@ -78,6 +78,9 @@ class Streams(set[Lease]):
     def has(self, result: object) -> bool:
         return isinstance(result, (Stream, AsyncGeneratorType))
 
+    def notice_drops(self) -> None:
+        """With no GIL, what another thread has dropped is freed once its maker runs any Python."""
+
     def are_idle(self) -> bool:
         """Whether nothing but streams keeps a closed pool from finishing."""
         return time.monotonic() - max((each.last_read for each in [*self]), default=0) > 0.1

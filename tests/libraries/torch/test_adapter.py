@@ -62,7 +62,7 @@ def test_a_watch_gives_way_to_its_profiler():
 
 def test_the_readmes_example_runs_with_no_gpu(tmp_path):
     source = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    assert "[1, 32, 384]" in python(write(tmp_path / "app.py", source), env=simulated_env(0)).stdout
+    assert "[384]" in python(write(tmp_path / "app.py", source), env=simulated_env(0)).stdout
 
 
 @pytest.mark.simulated_gpus(3)
