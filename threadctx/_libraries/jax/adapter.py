@@ -53,5 +53,8 @@ def _number_of(device: Any) -> int | None:
 @patch("jax", "starting the profiler")
 def notice_profiler(jax: Any, wrapper: Any) -> None:
     """A watch gives up CUPTI first."""
-    for name in ("start_trace", "start_server"):
-        wrap(jax.profiler, name, wrapper)
+    wrap(jax.profiler, "start_server", wrapper)
+    if hasattr(jax.profiler, "ProfileSession"):  # where it exists, every trace starts there
+        wrap(jax.profiler.ProfileSession, "start", wrapper)
+    else:
+        wrap(jax.profiler, "start_trace", wrapper)
