@@ -53,7 +53,8 @@ create_pytorch() {
 
 create_frameworks() {
     create_demo "$1"
-    pip_in "$1" "${test_tools[@]}" tensorflow-cpu keras jax warp-lang gradio onnxruntime xgboost-cpu
+    # TensorFlow 2.22 cannot be imported with NumPy 2.6.
+    pip_in "$1" "${test_tools[@]}" tensorflow-cpu 'numpy<2.6' keras jax warp-lang gradio onnxruntime xgboost-cpu
 }
 
 create_theano() {
