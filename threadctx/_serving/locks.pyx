@@ -186,6 +186,16 @@ cdef bint is_nested(LockRequest request) noexcept:
     return False
 
 
+cdef bint keeps_any_out(LockRequest request) noexcept:
+    """If not, it can hold up only a wait for a job, and that wait is the one to give up."""
+    cdef LockRequest holder
+    for holder in holders:
+        if is_held_up_by(holder, request) and (
+                len(holder.access.reads.objects) or len(holder.access.writes.objects)):
+            return True
+    return False
+
+
 cdef inline bint is_held_up_by(LockRequest holder, LockRequest waiter) noexcept:
     """Whether `holder` cannot end while `waiter` waits."""
     is_same = holder.thread == waiter.thread if waiter.job is None else holder.ident == waiter.ident
@@ -326,7 +336,7 @@ cdef bint wait(LockRequest request, double timeout) except -1:
             hopeless = False
             if not try_to_start(request, len(waiters)):
                 waiters.append(request)
-                hopeless = request.nested and must_give_up(request)
+                hopeless = keeps_any_out(request) and must_give_up(request)
         if hopeless:
             raise errors.ThreadCtxError(errors.ENDLESS_WAIT)
         started = sleep_until_started(request, timeout)
