@@ -230,9 +230,9 @@ def test_several_gpus_are_set_aside_but_never_the_last(clock):
 @pytest.mark.fresh_process
 def test_a_failure_rests_as_long_as_a_success_takes_and_few_kinds_are_kept(clock):
     seen = Outcomes()
-    assert 0.01 <= seen.failed(0, OUT_OF_MEMORY) <= 0.02
+    assert 0.01 <= seen.failed(0, OUT_OF_MEMORY) <= 0.04
     for kind in range(1000):
         seen.succeeded(1, 0.1)
         seen.succeeded(1, 60, kind)
-    assert 0.1 <= seen.failed(0, OUT_OF_MEMORY) <= 0.2
+    assert 0.1 <= seen.failed(0, OUT_OF_MEMORY) <= 0.4
     assert (seen.failed(0, OUT_OF_MEMORY, 999), len(seen._kinds)) == (1, outcomes.MAX_KINDS)

@@ -66,9 +66,10 @@ class Outcomes:
             own.ended_at = monotonic()
             if _extend_streak(own, others) and _is_beyond_chance(own, others):
                 health.set_aside(gpu, _cause(error), by_work=True)
-            # The rest outlasts a gap in the work too, or every nth call would meet the same GPU.
+            # The rest outlasts a gap in the work, and varies by several calls, or every nth call
+            # would meet the same GPU.
             gap = own.ended_at - max([work.first_seen, *(e.ended_at for e in others.values())])
-            return min(max(work.seconds or FIRST_REST, gap) * jitter(1, 2), MAX_REST)
+            return min(max(work.seconds or FIRST_REST, gap) * jitter(1, 4), MAX_REST)
 
     def _kind(self, kind: Hashable) -> _Kind:
         """Keeps those that were used last."""
