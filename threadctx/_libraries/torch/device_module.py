@@ -274,12 +274,16 @@ class DeviceModule:
             self.recordings.notice_longer_call()
         return [result]
 
+    def lacks_variables(self, call: TorchCall) -> bool:
+        """Whether the model has turned out to read a ContextVar that this call did not bring."""
+        return len(call.settings[2:]) < len(self.options.describer.variables)
+
     def learn(self, call: TorchCall) -> KnownLayout | None:
         """Makes the call until it is known, but as seldom as can be if it has effects."""
         for _ in range(_MAX_WATCHES):
             self._run_alone([call], is_wanted=True)
             known = self.learner.layouts.get(call.layout)
-            is_stale = len(call.settings[2:]) < len(self.options.describer.variables)
+            is_stale = self.lacks_variables(call)
             if known is None or not known.skip_reason or known.calls_until_watch > 0 or is_stale:
                 break
         return None if known is None or known.skip_reason else known

@@ -184,9 +184,10 @@ def _checked_pad(pad: Any) -> Any:
 
 def _has_no_gpu(torch: Any) -> bool:
     """PyTorch also finds none after a late fork, which must not pass in silence."""
-    if not (has_none := not torch.cuda.is_available()) or not cuda_api.forked_late():
-        return has_none
-    cuda_api.initialize()  # which raises ForkError
+    if torch.cuda.is_available():
+        return False
+    if cuda_api.forked_late():
+        cuda_api.initialize()  # which raises ForkError
     return True
 
 

@@ -74,7 +74,7 @@ def agree(one: Any, other: Any, step: float, device: Any) -> bool:
 class KnownLayout:
     """Until a real call has been seen to do nothing but compute, `skip_reason` says why not.
 
-    Only then is the module given trials, on that call's rows. `try_call(call, inputs)` makes one.
+    Only then is the module given trials, on that call's rows. `try_call(call)` makes one.
     """
 
     def __init__(self, try_call: Callable[[TorchCall], Proof], device: Any) -> None:

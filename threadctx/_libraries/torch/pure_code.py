@@ -28,7 +28,7 @@ _EFFECTS = frozenset(
     fromfile tofile manual_seed seed set_state _cuda_synchronize
     """.split()  # noqa: SIM905
 )
-_HEAP_TYPE = 1 << 9
+HEAP_TYPE = 1 << 9
 _COMPILED_MEMBERS = (types.WrapperDescriptorType, types.MethodDescriptorType)
 
 
@@ -67,7 +67,7 @@ def is_known_type(kind: Any) -> bool:
     if base.__module__ == "pybind11_builtins":
         base = kind.__mro__[kind.__mro__.index(base) - 1]
     # An extension's class that names no module also says "builtins".
-    is_foreign = base.__module__ == "builtins" and base.__flags__ & _HEAP_TYPE
+    is_foreign = base.__module__ == "builtins" and base.__flags__ & HEAP_TYPE
     return not is_foreign and _is_known_module(base.__module__)
 
 
@@ -77,6 +77,6 @@ def _is_known_module(module: str) -> bool:
 
 def _is_compiled(kind: type) -> bool:
     own = (each for each in vars(kind).values() if isinstance(each, _COMPILED_MEMBERS))
-    if not kind.__flags__ & _HEAP_TYPE or any(each.__objclass__ is kind for each in own):
+    if not kind.__flags__ & HEAP_TYPE or any(each.__objclass__ is kind for each in own):
         return True
     return getattr(vars(kind).get("__new__"), "__self__", None) is kind

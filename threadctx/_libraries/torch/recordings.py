@@ -19,6 +19,7 @@ from threadctx._libraries.torch.learning import Learner
 from threadctx._libraries.torch.proofs import KnownLayout, NoTrial, agree
 from threadctx._libraries.torch.python_calls import where_raised
 from threadctx._libraries.torch.replaying import Plan, Replayer
+from threadctx._libraries.torch.tracing import MOVES_VALUES
 from threadctx._libraries.torch.trees import Tree
 from threadctx._serving.replay.cache import NO_MEMORY, GraphCache, NotRecorded
 from threadctx._serving.replay.policy import Action, Purpose, Safety
@@ -312,5 +313,5 @@ def _explain(error: BaseException) -> str:
         return NO_MEMORY
     text = str(error).partition("\n")[0]
     if "captur" in text:
-        return f"it moves values between the GPU and the host{where_raised(error)}"
+        return MOVES_VALUES + where_raised(error)
     return f"recording it failed ({text:.120}){where_raised(error)}"

@@ -20,7 +20,12 @@ from typing import Any
 import torch
 
 from threadctx._libraries.torch.guards import Guards
-from threadctx._libraries.torch.pure_code import is_known_function, is_known_type, is_trusted
+from threadctx._libraries.torch.pure_code import (
+    HEAP_TYPE,
+    is_known_function,
+    is_known_type,
+    is_trusted,
+)
 
 Code = Mapping[types.CodeType, dict[str, Any]]  # the code that has run, with its globals
 
@@ -28,7 +33,6 @@ _MAX_OBJECTS, _MAX_HOST_BYTES = 200_000, 4 << 20
 # In a tensor's C++ object, these bytes hold its storage, sizes, strides, offset, dtype and device.
 _HEADER_START, _HEADER_SIZE = 16, 160
 _ADDRESS_START, _ADDRESS_SIZE = 16, 8  # in a storage's, these hold the address of its data
-_HEAP_TYPE = 1 << 9
 _CONSTANTS = frozenset((type(None), bool, int, float, complex, str, bytes, frozenset, torch.dtype))
 _IGNORED = (enum.Enum, logging.Logger, types.CodeType)
 _SHARED = ("threadctx", "threading", "_thread", "_contextvars")  # the homes of locks and the like
@@ -215,7 +219,7 @@ class Snapshot:
             return
         if kind.__module__ in ("builtins", "typing", "collections"):
             return
-        if kind.__flags__ & _HEAP_TYPE and not kind.__module__.startswith("pybind11"):
+        if kind.__flags__ & HEAP_TYPE and not kind.__module__.startswith("pybind11"):
             self.guards.add_type(name, value)
             yield name, kind
         if kind.__dictoffset__:
@@ -230,7 +234,7 @@ class Snapshot:
     def _visit_class(self, kind: type) -> Iterator[tuple[str, Any]]:
         for base in kind.__mro__:
             home = str(base.__module__).partition(".")[0]
-            if base.__flags__ & _HEAP_TYPE and home not in _PLUMBING:
+            if base.__flags__ & HEAP_TYPE and home not in _PLUMBING:
                 members = gc.get_referents(vars(base))[0]
                 if id(members) in self._seen:
                     continue

@@ -17,6 +17,8 @@ from threadctx._libraries.torch.python_calls import PythonWatcher, here
 from threadctx._libraries.torch.row_proof import Mixing, RowProof
 from threadctx._libraries.torch.unwatched import call_unwatched
 
+MOVES_VALUES = "it moves values between the GPU and the host"
+
 # PyTorch may use these or not, depending on whether an axis has length 1.
 _INCIDENTAL = frozenset(("add", "clone", "mul"))
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -121,7 +123,7 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
                 whose = "several rows" if block.source is Source.ARGUMENTS else "a weight"
                 self.mixing = self.mixing or f"{name} takes values of {whose} to Python{here()}"
             if not each.is_cpu:
-                self._refuse_recording("it moves values between the GPU and the host")
+                self._refuse_recording(MOVES_VALUES)
 
     def _refuse_recording(self, reason: str) -> None:
         self.not_recordable = self.not_recordable or reason + here()
@@ -143,7 +145,7 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
             self._blocks[storage_of(args[0])] = Block(args[0], Source.CONSTANTS)
             self.signature.update(args[0].flatten()[:8].tolist())
             if args[0].is_cuda and args[0].numel():
-                self._refuse_recording("it moves values between the GPU and the host")
+                self._refuse_recording(MOVES_VALUES)
         elif op.name in FACTORIES:
             op.given = []
         blocks = list(map(self.block_of, op.given))
@@ -215,7 +217,7 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
     def _note_trial(self, op: Op, source: Source) -> None:
         on_cpu = {each.is_cpu for each in op.given + op.made}
         if op.name in ("_to_copy", "copy") and len(on_cpu) > 1:
-            self._refuse_recording("it moves values between the GPU and the host")
+            self._refuse_recording(MOVES_VALUES)
         elif False in on_cpu and not is_recordable(op):
             self._refuse_recording(f"{op.name} is not known to be safe to record")
         if op.name not in _WITH_SIZES:

@@ -18,9 +18,9 @@ def warm_up(placed: DeviceModule, call: TorchCall) -> None:
     """With `pad`, at every length up to the call's."""
     for _ in range(_MAX_ROUNDS):  # the compiler changes a model, which undoes what was learnt
         known = placed.on_its_thread(placed.learn, call)
-        if len(call.settings[2:]) < len(placed.options.describer.variables):
+        if placed.lacks_variables(call):
             call = placed.options.describer.describe(*rebuild(call.spec, call.tensors()))
-            continue  # it has turned out to read a ContextVar
+            continue
         if known is None or placed.options.not_replayed:
             break
         placed.on_its_thread(_want_all, placed, known, call)
