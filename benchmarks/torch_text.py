@@ -12,6 +12,7 @@ import time
 from concurrent.futures import Future
 from functools import partial
 from itertools import cycle
+from pathlib import Path
 from typing import Any
 
 import batched
@@ -95,14 +96,16 @@ def measure_beside_map(pool: Any, texts: list[str]) -> None:
     bulk = threading.Thread(target=lambda: any(is_done.is_set() for _ in pool.map(cycle(texts))))
     gc.freeze()
     bulk.start()
-    time.sleep(0.2)
-    rate([lambda text: (time.sleep(0.001), pool(text))], texts, 1.5, times)
+    time.sleep(0.3)
+    runs, batches = (pool.stats()[name] - before[name] for name in ("run_seconds", "batches"))
+    for text in texts[:400]:
+        time.sleep(0.001)
+        times.append(1 / per_second(1, partial(pool, text)))
     is_done.set()
     bulk.join()
-    runs, batches = (pool.stats()[name] - before[name] for name in ("run_seconds", "batches"))
-    worst, usual = statistics.quantiles(times, n=100)[-1] - 0.001, runs / batches
-    print(f"  beside an endless map: 99th percentile {1e3 * worst:.1f} ms")
-    target("that / the mean batch's time", worst / usual, at_most=3)
+    usual, worst = statistics.median(times), statistics.quantiles(times, n=100)[-1]
+    print(f"  beside an endless map: median {1e3 * usual:.1f} ms, p99 {1e3 * worst:.1f} ms")
+    target("p99 / the mean time of the map's batches", worst * batches / runs, at_most=3)
 
 
 def measure_overload(model: Any, texts: list[str], full_rate: float) -> None:
@@ -116,20 +119,37 @@ def measure_overload(model: Any, texts: list[str], full_rate: float) -> None:
 
     async def flood() -> float:
         tasks, began = [], time.perf_counter()
-        while (elapsed := time.perf_counter() - began) < 1.5:
+        while (elapsed := time.perf_counter() - began) < 3:
             while 100 * len(tasks) < 10 * full_rate * elapsed:
                 at = 100 * len(tasks) % (len(texts) - 100)
                 tasks.append(asyncio.create_task(ask(texts[at : at + 100])))
+            memory[int(elapsed)] = resident_bytes()
             await asyncio.sleep(0.005)
         return sum(await asyncio.gather(*tasks)) / (time.perf_counter() - began)
 
+    memory: dict[int, int] = {}
     with text_pool(model, queue_timeout=0.2) as pool:
         pool.warm_up("long " * LONGEST)
+        list(pool.map(texts * 4))
         target(
-            "answers at ten times the load / 256 tasks",
-            asyncio.run(flood()) / full_rate,
-            at_least=0.9,
+            "answers at ten times the load / map", asyncio.run(flood()) / full_rate, at_least=0.9
         )
+    target(
+        "MB gained from its first second to its third", (memory[2] - memory[0]) / 1e6, at_most=20
+    )
+
+
+def resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def measure_checks(pool: Any, texts: list[str], full_rate: float) -> None:
+    """Timed alone, since a pool with and without them would differ by less than its noise."""
+    backend = pool._backend
+    calls = backend.preprocess(None, [backend.prepare((text,), {}) for text in texts])
+    assert calls[0].kind.limits
+    checks = per_second(len(calls), lambda: all(call.is_in_range() for call in calls))
+    target("the checks' share of a call", full_rate / checks, at_most=0.03)
 
 
 def crowds_of(pool: Any, name: str, texts: list[str]) -> dict[str, Any]:
@@ -156,6 +176,7 @@ def measure(name: str) -> None:
         for case, found, least in zip(list(cases)[2:], crowds, TARGETS[name]):
             target(f"{case} / encode of the whole list", found / whole, at_least=least)
         measure_beside_map(pool, texts)
+        measure_checks(pool, texts, crowds[2])
         print(f"  {pool.stats()}")
     with text_pool(model, tokenizer) as pool:
         pool.warm_up("long " * LONGEST)
@@ -163,7 +184,7 @@ def measure(name: str) -> None:
     if name == "float32":
         target("seconds to warm up", took, at_most=4)
         target("MB", size, at_most=2000)
-        measure_overload(model, texts, crowds[1])
+        measure_overload(model, texts, crowds[2])
     print(f"  the GPU's limit: {gpu_limit(model, texts):,.0f} /s")
 
 

@@ -33,7 +33,7 @@ class Faults:
 
     def maybe_raise(self, step):
         with self.lock:
-            if step != self.step or self.chance.random() > 0.25:
+            if step != self.step or (step in self.raised and self.chance.random() > 0.25):
                 return
             kind = self.chance.choice(KINDS)
             self.raised.add(step)

@@ -1,6 +1,7 @@
 """Large requests, late calls, bad items and failing GPUs."""
 
 import asyncio
+import gc
 import itertools
 import threading
 import time
@@ -14,6 +15,7 @@ from support.served import back_ends, check, held, ids, together
 from support.sticky_errors import cause_sticky_error
 
 from threadctx import DriverError, PoolFullError, ReplicaPool, ThreadCtxError, failing_gpus
+from threadctx._serving.requests import Request
 from threadctx.driver import get_device, synchronize
 
 
@@ -48,6 +50,24 @@ def test_a_call_that_has_waited_too_long_is_dropped(backend):
                 with pytest.raises(PoolFullError, match="queue_timeout"):
                     way(x)
         assert (pool.stats()["rejected"], pool.stats()["calls"]) == (7, 0)
+
+
+def test_a_large_request_waits_as_one_entry_until_its_turn():
+    items = list(range(1000))
+    with ReplicaPool(lambda: lambda xs, by: [x * by for x in xs], max_batch_size=8) as pool:
+        with ThreadPoolExecutor(3) as others, held(pool):
+            before = count_requests()
+            answers = [others.submit(pool.many, items, by=by) for by in (2, 3)]
+            answers.append(others.submit(asyncio.run, pool.amany(items[:13], by=2)))
+            wait_until(lambda: pool.stats()["waiting"] == 2013)
+            assert count_requests() - before < 10
+        right = [[x * 2 for x in items], [x * 3 for x in items], [x * 2 for x in items[:13]]]
+        assert [each.result() for each in answers] == right
+        assert (pool.stats()["waiting"], pool.stats()["batches"]) == (0, 252)
+
+
+def count_requests():
+    return sum(type(each) is Request for each in gc.get_objects())
 
 
 def test_a_request_that_has_started_is_finished_and_map_is_never_late():

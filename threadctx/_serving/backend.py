@@ -31,6 +31,8 @@ class Backend:
     batches_per_gpu = 2
     # The replicas of a GPU that `map` and large requests may have at once, or 0 for all.
     bulk_per_gpu = 0
+    # Whether a call's `with_item(item)` makes the call for another item, on any thread.
+    takes_items = False
     # What a call reads, if the model can be updated. The pool locks it along with the replica.
     reading: AccessSet | None = None
     # The results that are still being read, each of which holds its replica.

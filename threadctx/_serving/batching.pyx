@@ -1,6 +1,7 @@
 """Forms batches: which waiting calls run next, and when they wait for more. See DESIGN.md."""
 
 cimport cython
+from libc.math cimport INFINITY
 
 from threadctx._serving.waking cimport now
 
@@ -18,9 +19,18 @@ cdef class Batcher:
         self.preprocessor = Slot(None, None, None)
         self.max_batch_size, self.max_waiting = max_batch_size, max_waiting
         self.patience, self.batches_per_gpu = MIN_PATIENCE, 2
+        self.quickest = self.per_position = INFINITY
 
-    cdef void note_duration(self, double seconds) noexcept:
+    cdef int note_duration(self, list batch, double seconds) except -1:
+        """Of a batch that succeeded. The least times are kept, since waits only add to them."""
+        cdef Py_ssize_t rows = 0, bucket = (<Request>batch[0]).call.bucket
         self.patience = max(MIN_PATIENCE, min(2 * seconds, MAX_PATIENCE))
+        if bucket:
+            for request in batch:
+                rows += (<Request>request).call.rows
+            self.quickest = min(self.quickest, seconds)
+            self.per_position = min(self.per_position, seconds / (rows * bucket))
+        return 0
 
     cdef bint should_grow(self, Call call, Py_ssize_t count, bint is_bulk) except -1:
         """Whether `count` calls like this one should wait for more, though a replica is free."""
@@ -29,9 +39,9 @@ cdef class Batcher:
         cdef Queue queue = self.raw_queue if call.is_raw else self.queue
         if call.key is None or queue.limited >= self.max_waiting:
             return False
-        if is_bulk and count < wanted and (self.preprocessor.is_bulk or (
-                self.raw_queue.bulk and self.has_room(self.raw_queue, True))):
-            return not call.is_raw  # more like it are on their way
+        if is_bulk and count < wanted and not call.is_raw and self.has_room(self.raw_queue, True):
+            if self.raw_queue.bulk >= 2 * self.max_batch_size:
+                return True  # more are on their way, and the preprocessor has work meanwhile
         if not is_bulk:
             if self.load <= slots:
                 return False
@@ -60,15 +70,17 @@ cdef class Batcher:
 
     cdef Request next_in(self, Queue queue):
         """The oldest request of the group that should run now, or None."""
-        cdef Request first
+        cdef Request first, last
         cdef bint is_bulk = queue.passed_over >= MAX_PASSES
         for _ in range(2):
             groups = queue.bulk_groups if is_bulk else queue.groups
             for members in groups.values() if groups and self.has_room(queue, is_bulk) else ():
-                first = next(iter(members))
-                if first.key is None or not self.should_grow(first.call, len(members), is_bulk):
+                first, last = next(iter(members)), next(reversed(members))
+                count = len(members) - 1 + last.count
+                if first.key is None or not self.should_grow(first.call, count, is_bulk):
                     return first
-                if now() - first.arrived >= self.patience * (MAX_PASSES if is_bulk else 1):
+                if now() >= (first.queued + MAX_PASSES * self.patience if is_bulk
+                             else first.arrived + self.patience):
                     return first
             is_bulk = not is_bulk
         return None
@@ -76,41 +88,46 @@ cdef class Batcher:
     cdef list take(self, Queue queue, Request first):
         """What is left of the group goes to the back, so that no shape starves."""
         cdef Request request
-        cdef Py_ssize_t rows = 0
+        cdef Py_ssize_t rows = 0, most = first.call.max_rows or self.max_batch_size
         cdef list batch = []
-        (queue.bulk_groups if first.is_bulk else queue.groups).move_to_end(first.group)
+        groups, members = queue.bulk_groups if first.is_bulk else queue.groups, first.members
+        groups.move_to_end(first.group)
         queue.passed_over = 0 if first.is_bulk or not queue.bulk else queue.passed_over + 1
-        for request in first.members:
-            rows += request.call.rows
-            if batch and rows > (first.call.max_rows or self.max_batch_size):
-                break
-            batch.append(request)
-        if first.call.family is not None and not first.is_bulk and self.patience == MIN_PATIENCE:
-            batch = self.with_other_lengths(batch, rows)
-        for request in batch:
+        while members:
+            request = next(iter(members))
+            if batch and rows + request.call.rows > most:
+                return batch
+            if request.folded is not None:
+                queue.unfold(request)
             queue.remove(request)
-        return batch
+            batch.append(request)
+            rows += request.call.rows
+        return batch if first.call.family is None else self.add_other_lengths(groups, batch, rows)
 
-    cdef list with_other_lengths(self, list batch, Py_ssize_t rows):
-        """While batches are quick and small, padding costs less than another launch would.
+    cdef list add_other_lengths(self, groups, list batch, Py_ssize_t rows):
+        """The nearest first, wherever the padding takes less time than another launch would.
 
         The longest come first, so that the first call of any part of the batch sets its length.
         """
         cdef Call call, longest = (<Request>batch[0]).call
-        cdef Py_ssize_t least = longest.bucket, at
-        own = (<Request>batch[0]).members
-        for members in self.queue.groups.values():
-            call, more = (<Request>next(iter(members))).call, 0
-            if call.family is not longest.family or members is own or len(members) > call.max_rows:
-                continue
-            if max(call.bucket, longest.bucket) > MAX_STRETCH * min(call.bucket, least):
-                continue
+        cdef Py_ssize_t least = longest.bucket, more, padding
+        cdef list others = []
+        for members in groups.values():
+            call = (<Request>next(iter(members))).call
+            if call.family is longest.family and rows + len(members) <= call.max_rows:
+                others.append((abs(call.bucket - least), len(others), list(members)))
+        for _, _, members in sorted(others):
+            call, more = (<Request>members[0]).call, 0
             for request in members:
                 more += (<Request>request).call.rows
-            if 2 * (rows + more) <= min(call.max_rows, longest.max_rows):
-                rows, least, at = rows + more, min(call.bucket, least), 0
-                while at < len(batch) and (<Request>batch[at]).call.bucket > call.bucket:
-                    at += 1
-                batch[at:at] = members
-                longest = (<Request>batch[0]).call
+            is_longer = call.bucket > longest.bucket
+            padding = (rows if is_longer else more) * abs(call.bucket - longest.bucket)
+            if (rows + more > min(call.max_rows, longest.max_rows)
+                    or max(call.bucket, longest.bucket) > MAX_STRETCH * min(call.bucket, least)
+                    or padding * self.per_position >= self.quickest):
+                continue
+            for request in members:
+                self.queue.remove(request)
+            batch = members + batch if is_longer else batch + members
+            rows, least, longest = rows + more, min(call.bucket, least), (<Request>batch[0]).call
         return batch

@@ -85,7 +85,7 @@ class Pool(Generic[_Result]):
 
         The request is taken whole or refused whole. If an item fails, it raises that one's error.
         """
-        requests = self._submit([Request(call) for call in self._calls_for(items, keywords)])
+        requests = self._submit(items, keywords)
         try:
             return [self._whole(request.result()) for request in requests]
         except BaseException:
@@ -94,16 +94,16 @@ class Pool(Generic[_Result]):
 
     async def amany(self, items: Iterable[Any], /, **keywords: Any) -> list[_Result]:
         """As `many`, from an asyncio or trio task: `vectors = await pool.amany(texts)`."""
-        (wait, schedule, notify), calls = loop_waiter(), list(self._calls_for(items, keywords))
+        wait, schedule, notify = loop_waiter()
         ended, streams = itertools.count(1), self._backend.streams
 
         def on_end() -> None:
-            if next(ended) == len(calls) or (
+            if next(ended) == len(requests) or (
                 streams and any(streams.has(each.value) for each in requests)
             ):
                 notify()
 
-        requests = self._submit([Request(call, None, schedule, on_end) for call in calls])
+        requests = self._submit(items, keywords, schedule, on_end)
         try:
             if requests:
                 await wait()
@@ -147,10 +147,18 @@ class Pool(Generic[_Result]):
             raise ThreadCtxError("many() cannot give streams. Use map(), and read each in turn.")
         return result
 
-    def _submit(self, requests: list[Request]) -> list[Request]:
-        if len(requests) > max(self._max_batch_size // 4, 1):
+    def _submit(self, items: Any, keywords: dict[str, Any], *notice: Any) -> list[Request]:
+        """The list has a request for each item by the time that the first has run."""
+        calls, few = self._calls_for(items, keywords), max(self._max_batch_size // 4, 1)
+        first = None
+        if self._backend.takes_items and isinstance(items, (list, tuple)) and len(items) > few:
+            first = self._prepare((items[0],), keywords)
+        if first and first.key is not None and self._max_batch_size > 1:
+            requests = Request(first, None, *notice).fold(list(items[1:]))
+        else:
+            requests = [Request(call, None, *notice) for call in calls]
             for request in requests:
-                request.is_bulk = True
+                request.is_bulk = len(requests) > few
         if requests:
             self._scheduler.submit(requests)
         return requests

@@ -133,11 +133,17 @@ class _Arguments(Call):
             stream.join_default()
             self.has_stream = True
 
+    def with_item(self, item: Any) -> _Arguments:
+        call = _Arguments.__new__(_Arguments)
+        call.args, call.kwargs, call.key = (item,), self.kwargs, self.key
+        call.reader, call.has_stream = self.reader, self.has_stream
+        return call
+
 
 class _CallableBackend(Backend):
     """A replica is a position in `_copies`, so that one assignment swaps them all."""
 
-    has_own_threads = True
+    has_own_threads = takes_items = True
 
     def __init__(self, loader: Callable[[], Any], max_batch_size: int | None) -> None:
         self._loader, self._max_batch_size, self.streams = loader, max_batch_size, Streams()

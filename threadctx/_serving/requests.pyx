@@ -3,7 +3,7 @@
 cimport cython
 
 from threadctx._serving.locks cimport wait_unless_endless
-from threadctx._serving.waking cimport post_all
+from threadctx._serving.waking cimport now, post_all
 
 from collections import OrderedDict
 from contextvars import copy_context
@@ -28,11 +28,43 @@ cdef class Request(Job):
 
     def __init__(self, Call call not None, future=None, schedule=None, notify=None):
         self.call, self.context, self.is_limited = call, copy_context(), True
-        self.future, self.schedule, self.notify = future, schedule, notify
+        self.future, self.schedule, self.notify, self.count = future, schedule, notify, 1
         self.signal = Signal.__new__(Signal) if future is None and notify is None else None
 
     cdef int set_call(self, Call call, bint joins) except -1:
         self.call, self.key = call, Key(call.key) if joins and call.key is not None else None
+        self.item = None
+        return 0
+
+    def fold(self, list items):
+        """Makes it stand for these later items too, so that they cost nothing until its turn.
+
+        Returns a list of itself, which then gains a request for each.
+        """
+        self.folded, self.unfolded, self.count = items, [self], 1 + len(items)
+        self.is_bulk = True
+        return self.unfolded
+
+    cdef list unfold(self):
+        cdef Request request
+        self.siblings = [self]
+        for item in self.folded:
+            request = Request(self.call, None, self.schedule, self.notify)
+            request.item, request.key, request.context = (item,), self.key, self.context.copy()
+            request.arrived, request.options = self.arrived, self.options
+            request.streams, request.siblings = self.streams, self.siblings
+            request.is_bulk = request.is_submitted = request.has_waited = True
+            self.siblings.append(request)
+        self.unfolded += self.siblings[1:]
+        self.folded, self.unfolded, self.count = None, None, 1
+        return self.siblings
+
+    cdef Call own_call(self):
+        return self.call if self.item is None else self.call.with_item(*self.item)
+
+    cdef int forget(self) except -1:
+        self.call = self.context = self.key = self.function = self.options = None
+        self.item = self.folded = self.unfolded = self.siblings = None
         return 0
 
     def result(self):
@@ -54,7 +86,7 @@ cdef int deliver(list requests) except -1:
     cdef dict by_loop = {}
     cdef list signals = []
     for request in requests:
-        request.call = request.context = request.key = request.function = request.options = None
+        request.forget()
         request.is_done = True
         if request.signal is not None:
             signals.append(request.signal)
@@ -101,11 +133,11 @@ cdef class Queue:
     """`groups` has the requests that can be joined together, oldest first, in an ordered dict.
 
     The group to be served next comes first. `bulk_groups` is the same for the items of `map` and of
-    large requests. Adding and removing take constant time.
+    large requests. `by_age` has those that can be late. Adding and removing take constant time.
     """
 
     def __init__(self):
-        self.groups, self.bulk_groups = OrderedDict(), OrderedDict()
+        self.groups, self.bulk_groups, self.by_age = OrderedDict(), OrderedDict(), OrderedDict()
 
     cdef int add(self, Request request) except -1:
         groups = self.bulk_groups if request.is_bulk else self.groups
@@ -113,10 +145,12 @@ cdef class Queue:
         if (members := groups.get(group)) is None:
             members = groups[group] = OrderedDict()
         members[request] = None
-        request.group, request.members = group, members
-        self.size += 1
-        self.bulk += request.is_bulk
-        self.limited += request.is_limited
+        if request.is_limited:
+            self.by_age[request] = None
+        request.group, request.members, request.queued = group, members, now()
+        self.size += request.count
+        self.bulk += request.count * request.is_bulk
+        self.limited += request.count * request.is_limited
         return 0
 
     cdef bint remove(self, Request request) except -1:
@@ -124,13 +158,37 @@ cdef class Queue:
         if request.group is None:
             return False
         del request.members[request]
+        self.by_age.pop(request, None)
         if not request.members:
             del (self.bulk_groups if request.is_bulk else self.groups)[request.group]
         request.group = request.members = None
-        self.size -= 1
-        self.bulk -= request.is_bulk
-        self.limited -= request.is_limited
+        self.size -= request.count
+        self.bulk -= request.count * request.is_bulk
+        self.limited -= request.count * request.is_limited
         return True
+
+    cdef int unfold(self, Request first) except -1:
+        """Puts a request for each of its items at the head of its group."""
+        cdef Request request
+        for request in reversed(first.unfold()):
+            request.group, request.members, request.queued = first.group, first.members, now()
+            request.members[request] = self.by_age[request] = None
+            request.members.move_to_end(request, last=False)
+        return 0
+
+    cdef list first_late(self, double timeout):
+        """A request that has waited too long, with its siblings, unless any of them has started."""
+        cdef Request request
+        while self.by_age and now() - (<Request>next(iter(self.by_age))).queued >= timeout:
+            request = self.by_age.popitem(last=False)[0]
+            whole = [request] if request.siblings is None else request.siblings
+            for request in whole:
+                if request.group is None and request.call is not None:
+                    break  # it is being preprocessed, and will be back
+            else:
+                if whole:
+                    return [request for request in whole if request.group is not None]
+        return []
 
     cdef list everything(self):
         groups = [*self.groups.values(), *self.bulk_groups.values()]

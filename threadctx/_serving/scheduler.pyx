@@ -10,7 +10,7 @@ from threadctx._serving.locks cimport AccessSet, LockRequest, acquire, holds, re
 from threadctx._serving.meter cimport Meter
 from threadctx._serving.replicas cimport Replicas, Slot, Usage
 from threadctx._serving.requests cimport Call, Queue, Request, deliver
-from threadctx._serving.waking cimport now
+from threadctx._serving.waking cimport dropped_gil, now
 from threadctx._serving.workers cimport Worker
 
 import atexit
@@ -20,7 +20,6 @@ import sys
 import threading
 import time
 import weakref
-from collections import deque
 from concurrent.futures import CancelledError
 
 from threadctx import _errors as errors
@@ -50,7 +49,6 @@ cdef class Scheduler:
     cdef Slot preprocessor
     cdef Batcher batcher
     cdef Worker timer  # it starts the batches that have waited long enough, and drops late calls
-    cdef object by_age  # the waiting requests, if they can be late
     cdef list workers  # all that have been started
     cdef list threads  # those that the pool cannot finish without, other than slots' assignees
     cdef Py_ssize_t max_batch_size, max_waiting, submitted, without_replica
@@ -79,7 +77,7 @@ cdef class Scheduler:
         self.batcher = Batcher(self.replicas, self.max_batch_size, self.max_waiting)
         self.queue, self.raw_queue = self.batcher.queue, self.batcher.raw_queue
         self.preprocessor = self.batcher.preprocessor
-        self.timer, self.by_age, self.workers, self.threads = None, deque(), [], []
+        self.timer, self.workers, self.threads = None, [], []
         self.submitted = self.without_replica = 0
         for slot in self.slots:
             slot.users = slot.holder = slot.assignee = slot.is_bulk = 0
@@ -244,17 +242,19 @@ cdef class Scheduler:
     def submit(self, list requests):
         """Workers run them, unless the workers may be waiting for a lock that this thread has."""
         cdef Request request
-        cdef list siblings = [] if len(requests) > 1 else None
+        cdef list siblings = requests[:] if len(requests) > 1 else None
         if not holds(self.reading):
             for request in requests:
                 request.is_submitted, request.siblings = True, siblings
-            self.enqueue(requests)
+            self.enqueue(requests[:])  # a folded request adds to its list
             return
         self.check_open()
+        if (<Request>requests[0]).folded is not None:
+            (<Request>requests[0]).unfold()
         for request in requests:
             try:
                 if has_started(request):
-                    request.value = self.call_on(None, request.call)
+                    request.value = self.call_on(None, request.own_call())
             except Exception as error:
                 request.error = error
         deliver(requests)
@@ -263,24 +263,24 @@ cdef class Scheduler:
         """All of them, or none if the pool is full. An idle pool takes any number."""
         cdef Request request
         cdef double arrived = now()
+        cdef Py_ssize_t count = 0
         cdef bint is_refused
         for request in requests:
+            count += request.count
             request.set_call(request.call, self.joins)
             request.arrived, request.streams, request.options = arrived, self.streams, self.slots
         with self.lock:
             self.check_open()
             waiting = self.queue.limited + self.raw_queue.limited
-            is_refused = request.is_limited and waiting + len(requests) > self.max_waiting and (
+            is_refused = request.is_limited and waiting + count > self.max_waiting and (
                 waiting or self.replicas.busy == len(self.slots))
             if is_refused:
-                self.meter.rejected += len(requests)
+                self.meter.rejected += count
             else:
                 for request in requests:
                     (self.raw_queue if request.call.is_raw else self.queue).add(request)
                     self.batcher.load += not request.is_bulk
-                    self.submitted += request.is_submitted
-                if self.queue_timeout and request.is_limited:
-                    self.by_age.extend(requests)
+                    self.submitted += request.is_submitted * request.count
                 failed = self.dispatch(request.call.is_raw)
                 for request in requests:
                     request.has_waited = request.group is not None
@@ -297,8 +297,9 @@ cdef class Scheduler:
         if not self.unqueue(request):
             return False
         self.batcher.load -= not request.is_bulk
-        self.submitted -= request.is_submitted
-        request.call = request.context = request.future = request.options = None
+        self.submitted -= request.is_submitted * request.count
+        request.future = None
+        request.forget()
         return True
 
     def withdraw(self, Request request):
@@ -330,7 +331,7 @@ cdef class Scheduler:
 
     cdef int assign(self, Slot slot, Call call, bint is_bulk) except -1:
         if slot is self.preprocessor:
-            slot.users, slot.is_bulk = slot.users + 1, is_bulk
+            slot.users += 1
             return 0
         self.without_replica += not call.uses_replica
         slot.key, slot.is_bulk = call.key, is_bulk
@@ -446,7 +447,7 @@ cdef class Scheduler:
         cdef Py_ssize_t submitted = 0
         deliver(started)
         for request in batch:
-            submitted += (<Request>request).is_submitted
+            submitted += (<Request>request).is_submitted * (<Request>request).count
         if submitted:
             with self.lock:
                 self.submitted -= submitted
@@ -468,20 +469,15 @@ cdef class Scheduler:
             worker.wake.wait(timeout)
 
     cdef list take_late(self):
-        cdef Request request
+        """Each queue has its own clock, or an overload would drop all that it had preprocessed."""
+        cdef Queue queue
         cdef list late = []
-        while self.by_age:
-            request = self.by_age[0]
-            if request.call is not None and not request.siblings:  # or it has started
-                if now() - request.arrived < self.queue_timeout:
-                    break
-                if request.group is not None:
-                    late.append(request)
-                elif request.call.is_raw:
-                    break  # it is being preprocessed, and will be back
-            self.by_age.popleft()
-        self.meter.rejected += len(late)
-        return self.fail(late, errors.PoolFullError, TOO_LATE.format(self.queue_timeout))
+        for queue in (self.queue, self.raw_queue) if self.queue_timeout else ():
+            while whole := queue.first_late(self.queue_timeout):
+                late += self.fail(whole, errors.PoolFullError, TOO_LATE.format(self.queue_timeout))
+        for request in late:
+            self.meter.rejected += (<Request>request).count
+        return late
 
     def keep_serving(self, Worker worker, Slot slot):
         cdef size_t me = this_ident()
@@ -515,13 +511,14 @@ cdef class Scheduler:
     cdef int preprocess(self, list batch) except -1:
         cdef Request request
         cdef list bad = []
+        dropped_gil()  # a tokenizer soon will, and cannot say so
         self.run_batch(self.preprocessor, self.backend.preprocess, batch, None)
         for request in batch:
             if request.error is None:
                 call, request.value = request.value, None
                 request.set_call(call, self.joins)
         with self.lock:
-            self.preprocessor.users, self.preprocessor.is_bulk = self.preprocessor.users - 1, False
+            self.preprocessor.users -= 1
             for request in batch:
                 request.options = self.slots
                 bad.append(request) if request.error is not None else self.queue.add(request)
@@ -552,12 +549,11 @@ cdef class Scheduler:
             for request in started:
                 self.meter.waits.add(began - request.arrived)
             self.meter.errors += failures
-            self.batcher.note_duration(seconds)
+            if started and not failures:
+                self.batcher.note_duration(started, seconds)
             self.unassign(slot, call)
             self.count(slot, call, len(started), seconds)
             self.settle(batch)
-            while self.by_age and (<Request>self.by_age[0]).call is None:
-                self.by_age.popleft()
             failed = self.dispatch()
         self.hand_over(started, batch)
         self.batcher.batches_per_gpu = self.backend.batches_per_gpu
@@ -570,10 +566,11 @@ cdef class Scheduler:
         try:
             if self.sticky is not None and request.function is None:
                 raise copy.copy(self.sticky)
+            calls = [(<Request>each).own_call() for each in batch]
             if len(batch) == 1:
-                request.value = request.context.run(self.use, slot, function, (request.call,))[0]
-                return 0
-            results = self.use(slot, function, [request.call for request in batch])
+                results = request.context.run(self.use, slot, function, calls)
+            else:
+                results = self.use(slot, function, calls)
             for request, result in zip(batch, results):
                 request.value = result
             return 0
@@ -691,8 +688,8 @@ cdef class Scheduler:
 
 cdef bint has_started(Request request) except -1:
     """False if its future was cancelled just as it left the queue."""
-    if request.siblings is not None and not request.siblings and request.error is None:
-        request.siblings.append(None)
+    if request.siblings and request.error is None:
+        request.siblings.clear()
     return request.future is None or request.future._start()
 
 

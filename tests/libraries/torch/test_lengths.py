@@ -8,10 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support import program
+from support.served import held
 from support.stock_models import make
 from support.torch_models import devices, joined, net, reasons, rows
 
-from threadctx import ThreadCtxError
+from threadctx import PoolFullError, ThreadCtxError
 from threadctx.integrations.torch import ModelPool
 
 
@@ -69,6 +70,23 @@ def test_mixed_lengths_bad_items_and_large_requests_from_32_threads(device):
         True,
         device == "cuda",
     )
+
+
+@pytest.mark.torch
+def test_preprocessed_requests_are_dropped_whole_and_run_inside_an_update():
+    import torch
+
+    module, texts = embedder("cpu"), [f"5 6 {n}" + " 7" * n for n in range(5, 45)]
+    options = {"max_batch_size": 4, "pad": 0, "preprocess": tokenize, "queue_timeout": 0.05}
+    with ModelPool(module, **options) as pool:
+        with held(pool):
+            for way in (pool.many, lambda texts: asyncio.run(pool.amany(texts))):
+                with pytest.raises(PoolFullError):
+                    way(texts)
+        assert [pool.stats()[name] for name in ("rejected", "calls", "waiting")] == [80, 0, 0]
+        with pool.updating():
+            answers = pool.many(texts[:5])
+    torch.testing.assert_close(answers, [alone(module, text, "cpu") for text in texts[:5]])
 
 
 @devices

@@ -288,7 +288,7 @@ def test_a_recording_copies_each_callers_rows_and_pads_them():
     recording.size, recording.outputs = 4, [Port(whole, pinned.start + 96, 4, None)]
     recording.inputs = [Port(whole, pinned.start, 4, torch.full([3], 9).numpy().tobytes())]
     describer = Describer("cpu", 9, 4, True)
-    item = describer.item(describer.raw((None,), {}), None, [[7]])
+    (item,) = describer.items([describer.raw((None,), {})], None, [[[7]]])
     (pair,), (row,) = recording.run(
         [describer.describe((torch.tensor([[1, 2], [3, 4]]).T,), {}), item]
     )

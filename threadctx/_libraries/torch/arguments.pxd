@@ -24,5 +24,6 @@ cdef class TorchCall(Call):
     cdef readonly bint is_mixed, is_item
     cdef public list warmed  # the devices that an example has warmed up
     cdef list parts
+    cpdef TorchCall with_tensors(self, list tensors, Py_ssize_t length)
     cdef Move span_of(self, Py_ssize_t at) except *
     cpdef bint is_in_range(self) except -1

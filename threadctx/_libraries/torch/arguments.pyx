@@ -50,7 +50,7 @@ cdef class TorchCall(Call):
             torch.frombuffer(part, dtype=INT64)[None] if type(part) is bytearray else part
             for part in self.parts]
 
-    def with_tensors(self, list tensors, Py_ssize_t length):
+    cpdef TorchCall with_tensors(self, list tensors, Py_ssize_t length):
         """A call of the same layout."""
         cdef TorchCall call = TorchCall.__new__(TorchCall)
         call.spec, call.home, call.settings = self.spec, self.home, self.settings
@@ -58,6 +58,14 @@ cdef class TorchCall(Call):
         call.bucket, call.max_rows = self.bucket, self.max_rows
         call.parts, call.length = tensors, length
         call.rows = 1 if self.key is None else len(tensors[0])
+        return call
+
+    def with_item(self, item):
+        """A raw call with the same options and settings."""
+        cdef TorchCall call = TorchCall.__new__(TorchCall)
+        call.args, call.kwargs, call.skip_reason = (item,), self.kwargs, self.skip_reason
+        call.settings, call.modes, call.locals = self.settings, self.modes, self.locals
+        call.is_raw, call.key = True, self.key
         return call
 
     cdef Move span_of(self, Py_ssize_t at) except *:
@@ -127,10 +135,28 @@ cdef class Describer:
         call.is_raw, call.key = True, ()
         return call
 
-    def item(self, TorchCall raw, names, entries):
-        """The call for a raw one's entries, which go to the model under `names` or by position."""
+    def items(self, raws, names, rows):
+        """The call for each raw one's entries, which go to the model under `names` or by position.
+
+        Plain lists of tokens differ only in their length, so the first is a pattern for the rest.
+        """
+        cdef TorchCall raw, call, pattern = None
+        cdef Py_ssize_t length
+        for raw, entries in zip(raws, rows):
+            parts = [as_part(entry) for entry in entries]
+            has_options = raw.kwargs or raw.modes or raw.locals or raw.settings is not NO_SETTINGS
+            length = 0 if has_options else length_of_lists(parts)
+            if length and pattern is not None and pattern.layout.padding_reason is None:
+                call = pattern.with_tensors(parts, length)
+                call.rows, call.is_item = 1, True
+                self.put_in_bucket(call)
+            else:
+                call = self.item(raw, names, parts)
+                pattern = call if length and call.family is not None else pattern
+            yield call
+
+    cdef TorchCall item(self, TorchCall raw, names, list parts):
         cdef TorchCall call = TorchCall.__new__(TorchCall)
-        cdef list parts = [as_part(entry) for entry in entries]
         call.settings, call.modes, call.locals = raw.settings, raw.modes, raw.locals
         call.skip_reason, call.is_item = raw.skip_reason, True
         while len(self.placeholders) < len(parts):
@@ -232,14 +258,19 @@ cdef class Describer:
             return False
         call.layout, call.rows, call.length = layout, rows or 1, length
         if pads:
-            call.family, call.bucket = layout, self.bucket_for(length)
-            layout.shortest = min(layout.shortest or call.bucket, call.bucket)
-            call.key, call.max_rows = (layout, call.bucket), self.max_rows_for(layout, call.bucket)
+            self.put_in_bucket(call)
         elif rows:
             call.key = layout
         else:
             call.skip_reason = "its tensors do not all have the same number of rows"
         return True
+
+    cdef int put_in_bucket(self, TorchCall call) except -1:
+        cdef Layout layout = call.layout
+        call.family, call.bucket = layout, self.bucket_for(call.length)
+        layout.shortest = min(layout.shortest or call.bucket, call.bucket)
+        call.key, call.max_rows = (layout, call.bucket), self.max_rows_for(layout, call.bucket)
+        return 0
 
     cdef tuple pads_for(self, spec, list shapes):
         _, named, names = spec[1][1]
@@ -269,6 +300,14 @@ cdef tuple value_of(variable):
         return variable.get(), type(variable.get())
     except LookupError:
         return ()
+
+
+cdef Py_ssize_t length_of_lists(list parts) except -1:
+    """0 unless all were lists of integers, of one length."""
+    for part in parts:
+        if type(part) is not bytearray or len(part) != len(parts[0]):
+            return 0
+    return len(parts[0]) // 8
 
 
 cdef object as_part(entry):

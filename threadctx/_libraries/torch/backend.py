@@ -60,6 +60,7 @@ class TorchBackend(Backend):
         kind = "cpu" if None in devices else "cuda"
         not_replayed = recorder.skip_reason(kind) if replay else "replay is off"
         self.replays, self._preprocess = not not_replayed, preprocess
+        self.takes_items = preprocess is not None
         self.bulk_per_gpu, self._usual_batches = 4 * self.replays, Backend.batches_per_gpu
         self.describer = Describer(kind, pad, max_rows, self.replays)
         self.prepare = self.describer.raw if preprocess else self.describer.describe  # type: ignore[method-assign]
@@ -141,7 +142,7 @@ class TorchBackend(Backend):
                 f"preprocess was given a list of {len(calls)}, and returned {found!r:.80}. It must "
                 "return an entry for each item, or a mapping from keywords to such lists."
             )
-        return [self.describer.item(call, names, row) for call, row in zip(calls, zip(*columns))]
+        return list(self.describer.items(calls, names, zip(*columns)))
 
     def run(self, replica: DeviceModule, calls: Sequence[TorchCall]) -> list[Any]:
         if self._weight_sync is not None:

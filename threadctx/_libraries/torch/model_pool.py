@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import repeat
 from numbers import Real
 from types import MethodType
 from typing import TYPE_CHECKING, Any, overload
@@ -151,8 +152,8 @@ class ModelPool(Pool[_Result]):
             return super()._calls_for(items, keywords)
         describer, is_keywords = self._torch.describer, self._keywords
         if isinstance(items, Mapping):
-            raw = describer.raw((None,), keywords)
-            return (describer.item(raw, list(items), row) for row in zip(*items.values()))
+            raws = repeat(describer.raw((None,), keywords))
+            return describer.items(raws, list(items), zip(*items.values()))
         return (
             self._prepare((), {**item, **keywords})
             if isinstance(item, Mapping) and is_keywords(item)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import logging
 import threading
 import traceback
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from itertools import count
 from typing import Any
 
 import torch
@@ -205,15 +205,19 @@ class Recordings(Replayer):
         return len(plan.recordings) >= min(plan.copies, self.max_lanes) and asked is plan.asked
 
     def _lane_for(self, plan: TorchPlan) -> recorder.Lane:
-        """Light shapes start on different lanes, to run side by side. Heavy ones share memory."""
-        shape, taken = plan.key[:2], [each.lane for each in plan.recordings]
+        """Light shapes start on different lanes, to run side by side. Heavy ones share memory.
+
+        Single rows have the first lane to themselves, or they would wait behind whole batches.
+        """
+        order = deque(range(1, self.max_lanes))
         first = len(self._first_lanes) if plan.largest < _LIGHT else 0
-        for at in count(self._first_lanes.setdefault(shape, first)):
-            if (at := at % self.max_lanes) >= len(self.lanes):
-                self.lanes.append(recorder.Lane(self._device))
-            if (lane := self.lanes[min(at, len(self.lanes) - 1)]) not in taken:
-                break
-        return lane
+        order.rotate(-self._first_lanes.setdefault(plan.key[:2], first))
+        order.appendleft(0) if plan.size == 1 else order.append(0)
+        taken = [self.lanes.index(each.lane) for each in plan.recordings]
+        at = next(at for at in order if at not in taken)
+        while len(self.lanes) <= at:
+            self.lanes.append(recorder.Lane(self._device))
+        return self.lanes[at]
 
     def _record(self, plan: TorchPlan, lane: recorder.Lane, function: Any) -> None:
         """It takes the place of any that the plan has on that lane."""
