@@ -3,8 +3,10 @@
 import asyncio
 import gc
 import itertools
+import random
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -64,6 +66,45 @@ def test_a_large_request_waits_as_one_entry_until_its_turn():
         right = [[x * 2 for x in items], [x * 3 for x in items], [x * 2 for x in items[:13]]]
         assert [each.result() for each in answers] == right
         assert (pool.stats()["waiting"], pool.stats()["batches"]) == (0, 252)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_in_an_overload_each_request_runs_whole_or_not_at_all(seed):
+    ran, chance = [], random.Random(seed)
+
+    def model(items):
+        time.sleep(0.002)
+        ran.extend(number for number, _ in items)
+        return [at for _, at in items]
+
+    async def ask(number, count, way):
+        await asyncio.sleep(number / 2000)
+        items = [(number, at) for at in range(count)]
+        call = asyncio.to_thread(pool.many, items) if way == "thread" else pool.amany(items)
+        try:
+            assert await asyncio.wait_for(call, 0.005 if way == "leaves" else 60) == [*range(count)]
+        except PoolFullError:
+            refused[number] = count
+        except asyncio.TimeoutError:
+            assert way == "leaves"
+        else:
+            served[number] = count
+
+    async def flood():
+        ways, counts = ["thread", "task", "task", "leaves"], [1, 2, 3, 8, 9, 40]
+        asking = [ask(n, chance.choice(counts), chance.choice(ways)) for n in range(300)]
+        await asyncio.gather(*asking)
+
+    served, refused = {}, {}
+    with ReplicaPool(
+        lambda: model, 2, max_batch_size=8, max_waiting=300, queue_timeout=0.03
+    ) as pool:
+        asyncio.run(flood())
+    counts, stats = Counter(ran), pool.stats()
+    assert {number: counts[number] for number in served} == served != {}
+    assert {counts[number] for number in refused} == {0}
+    assert (stats["waiting"], stats["calls"]) == (0, len(ran))
+    assert stats["rejected"] >= sum(refused.values())
 
 
 def count_requests():
