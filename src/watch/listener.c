@@ -10,14 +10,17 @@
 #include <time.h>
 #include <unistd.h>
 
-#define MAX_WAIT_SECONDS 2
+enum { MAX_WAIT_SECONDS = 2, MAX_NATIVE_FRAMES = 96, NO_DEVICE = -1 };
+
+typedef int (*DeviceOfContext)(CUcontext context, uint32_t *device);
+typedef struct { FILE *file; char *text; size_t size; } Log;
 
 /* Whoever holds this waits for neither the GIL nor the driver. */
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t courier_ended = PTHREAD_COND_INITIALIZER;
 static void (*deliver)(void);
-static Event *oldest, **end = &oldest;
-static const Event *_Atomic start_event;
+static Log news, start;
+static const char *_Atomic start_event;
 static int courier_is_out, has_news, forks_under_way;
 static pthread_t courier; /* the latest, until somebody takes on joining it; or 0 */
 static pthread_mutex_t joining = PTHREAD_MUTEX_INITIALIZER; /* the callback never takes this */
@@ -27,8 +30,7 @@ static void after_fork_in_child(void) {
     mutex = joining = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     courier_ended = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
     deliver = NULL;
-    oldest = NULL;
-    end = &oldest;
+    news.file = start.file = NULL;
     courier = courier_is_out = has_news = forks_under_way = 0;
 }
 
@@ -89,33 +91,39 @@ static void send_courier(void) {
     Py_AddPendingCall(pause_main_thread, NULL);
 }
 
-static void note(Happening what, int device) {
-    struct timespec now;
-    Event *event = calloc(1, sizeof *event);
-    if (!event) return;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    event->what = what;
-    event->device = device;
-    event->nanoseconds = (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-    event->process = getpid();
-    event->thread = (int)syscall(SYS_gettid);
-    prctl(PR_GET_NAME, event->thread_name);
-    event->native_depth = backtrace(event->native_stack, MAX_NATIVE_FRAMES);
+static char *close_log(Log *log) {
+    char *text = log->file && !fclose(log->file) ? log->text : NULL;
+    log->file = NULL;
+    return text;
+}
 
+static void write_event(FILE *out, int device, void **native_stack, int depth) {
+    struct timespec now;
+    char name[16] = "";
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    prctl(PR_GET_NAME, name);
+    fprintf(out, "[%d,%lld,%d,%ld,", device, now.tv_sec * 1000000000LL + now.tv_nsec, getpid(),
+            syscall(SYS_gettid));
+    tc_write_text(out, 1, name, strlen(name));
+    fputs(",[", out);
+    tc_write_python_stack(out);
+    fputs("],[", out);
+    for (int i = 0; i < depth; i++) fprintf(out, "%s%zu", i ? "," : "", (size_t)native_stack[i]);
+    fputs("]]\n", out);
+}
+
+static void note(Log *log, int device) {
+    void *native_stack[MAX_NATIVE_FRAMES];
+    int depth = backtrace(native_stack, MAX_NATIVE_FRAMES);
     /* Held while the frames are read, since an exiting Python frees those of daemon threads. */
     pthread_mutex_lock(&mutex);
-    if (!deliver || (what == CUDA_STARTED && start_event)) {
-        free(event);
-    } else {
-        event->python_stack = tc_copy_python_stack();
-        if (what == CUDA_STARTED) {
-            start_event = event;
-        } else {
-            *end = event;
-            end = &event->next;
+    if (deliver && (log->file || (log->file = open_memstream(&log->text, &log->size)))) {
+        write_event(log->file, device, native_stack, depth);
+        if (log == &start)
+            start_event = close_log(log);
+        else
             has_news = 1;
-            send_courier();
-        }
+        send_courier();
     }
     pthread_mutex_unlock(&mutex);
 }
@@ -125,14 +133,14 @@ void tc_on_cupti_event(void *device_of_context, int domain, uint32_t id, const v
         const CUpti_CallbackData *call = data;
         if (call->callbackSite == CUPTI_API_EXIT &&
             *call->functionReturnValue == CUDA_ERROR_NOT_INITIALIZED)
-            note(START_REFUSED, NO_DEVICE);
+            note(&news, NO_DEVICE);
     } else if (domain == CUPTI_CB_DOMAIN_RESOURCE && id == CUPTI_CBID_RESOURCE_CU_INIT_FINISHED) {
-        note(CUDA_STARTED, NO_DEVICE);
+        if (!start_event) note(&start, NO_DEVICE);
     } else if (domain == CUPTI_CB_DOMAIN_RESOURCE && id == CUPTI_CBID_RESOURCE_CONTEXT_CREATED) {
         uint32_t device;
         CUcontext context = ((const CUpti_ResourceData *)data)->context;
         if (((DeviceOfContext)device_of_context)(context, &device) == CUPTI_SUCCESS)
-            note(CONTEXT_MADE, (int)device);
+            note(&news, (int)device);
     }
 }
 
@@ -151,29 +159,18 @@ void tc_count_fork(int change) {
     pthread_mutex_unlock(&mutex);
 }
 
-Event *tc_take_events(void) {
+char *tc_take_events(void) {
     pthread_mutex_lock(&mutex);
-    Event *events = oldest;
-    oldest = NULL;
-    end = &oldest;
+    char *events = close_log(&news);
     pthread_mutex_unlock(&mutex);
     return events;
 }
 
-void tc_free_events(Event *event) {
-    while (event) {
-        Event *next = event->next;
-        tc_free_python_stack(event->python_stack);
-        free(event);
-        event = next;
-    }
-}
-
-const Event *tc_start_event(void) { return start_event; }
+const char *tc_start_event(void) { return start_event; }
 
 void tc_locate(void *address, const char **file, const char **function) {
     Dl_info place = {0};
     dladdr((char *)address - 1, &place); /* a call may be its function's last instruction */
-    *file = place.dli_fname;
-    *function = place.dli_sname;
+    *file = place.dli_fname ? place.dli_fname : "";
+    *function = place.dli_sname ? place.dli_sname : "";
 }

@@ -1,26 +1,11 @@
-/* Notes what CUPTI announces, and has Python told afterwards. See threadctx/_watch/DESIGN.md. */
+/* Notes what CUPTI announces, and has Python told afterwards. See threadctx/_watch/DESIGN.md.
+ * An event is a line of JSON, with the fields of `Sighting` in threadctx/_watch/culprits.py. */
 #ifndef THREADCTX_LISTENER_H
 #define THREADCTX_LISTENER_H
 
+#include <stdio.h>
+
 #include "cupti_types.h"
-#include "python_stack.h"
-
-enum { MAX_NATIVE_FRAMES = 96, NO_DEVICE = -1 };
-typedef enum { CONTEXT_MADE, CUDA_STARTED, START_REFUSED } Happening;
-
-typedef struct Event {
-    struct Event *next;
-    Happening what;
-    int device;
-    int64_t nanoseconds; /* as time.monotonic_ns() */
-    int process, thread;
-    char thread_name[16]; /* the kernel's */
-    CopiedFrame *python_stack;
-    void *native_stack[MAX_NATIVE_FRAMES];
-    int native_depth;
-} Event;
-
-typedef int (*DeviceOfContext)(CUcontext context, uint32_t *device);
 
 /* What CUPTI calls. Its user data must be cuptiGetDeviceId. */
 void tc_on_cupti_event(void *device_of_context, int domain, uint32_t id, const void *data);
@@ -35,14 +20,17 @@ void tc_wait_for_delivery(void);
 /* Add 1 before a fork, and -1 after it in the parent. No `deliver` starts in between. */
 void tc_count_fork(int change);
 
-/* The list of new events, oldest first, for the caller to free; or NULL. */
-Event *tc_take_events(void);
-void tc_free_events(Event *event);
+/* The new events, oldest first, for the caller to free; or NULL. */
+char *tc_take_events(void);
 
-/* The CUDA_STARTED event, which is never delivered or freed, and which forks inherit; or NULL. */
-const Event *tc_start_event(void);
+/* The start of CUDA, which is never delivered or freed, and which forks inherit; or NULL. */
+const char *tc_start_event(void);
 
-/* The file and the function that a return address lies in. Either may be NULL. */
+/* The file and the function that a return address lies in, or "" for what is unknown. */
 void tc_locate(void *address, const char **file, const char **function);
+
+/* These write JSON, and never wait, whether or not the calling thread holds the GIL. */
+void tc_write_text(FILE *out, int bytes_per_character, const void *data, size_t length);
+void tc_write_python_stack(FILE *out);
 
 #endif

@@ -4,7 +4,7 @@
 #define Py_BUILD_CORE_MODULE
 #include <Python.h>
 
-#include "python_stack.h"
+#include "listener.h"
 
 #if PY_VERSION_HEX < 0x030B0000
 #include <frameobject.h>
@@ -50,40 +50,30 @@ static int line_at(PyCodeObject *code, int offset) {
 #endif
 }
 
-static size_t size_of(PyObject *text) {
-    return (size_t)PyUnicode_GET_LENGTH(text) * PyUnicode_KIND(text);
+void tc_write_text(FILE *out, int bytes_per_character, const void *data, size_t length) {
+    fputc('"', out);
+    for (size_t i = 0; i < length; i++) {
+        Py_UCS4 c = PyUnicode_READ(bytes_per_character, data, i);
+        if (c > 0xFFFF) fprintf(out, "\\u%04x", Py_UNICODE_HIGH_SURROGATE(c));
+        fprintf(out, "\\u%04x", c > 0xFFFF ? Py_UNICODE_LOW_SURROGATE(c) : c);
+    }
+    fputc('"', out);
 }
 
-static size_t aligned(size_t size) { return (size + 3) & ~(size_t)3; }
-
-static CopiedText copy_text(PyObject *text, void *room) {
-    memcpy(room, PyUnicode_DATA(text), size_of(text));
-    return (CopiedText){PyUnicode_KIND(text), room, (size_t)PyUnicode_GET_LENGTH(text)};
+static void write_string(FILE *out, PyObject *text) {
+    tc_write_text(out, PyUnicode_KIND(text), PyUnicode_DATA(text), PyUnicode_GET_LENGTH(text));
 }
 
-CopiedFrame *tc_copy_python_stack(void) {
+void tc_write_python_stack(FILE *out) {
     PyThreadState *thread = PyGILState_GetThisThreadState();
-    CopiedFrame *innermost = NULL, **end = &innermost;
+    int written = 0;
     for (Frame *frame = thread ? INNERMOST(thread) : NULL; frame; frame = CALLER(frame)) {
         if (!(HAS_BEGUN(frame))) continue;
         PyCodeObject *code = CODE(frame);
-        size_t file_size = aligned(size_of(code->co_filename));
-        CopiedFrame *copy = *end = malloc(sizeof *copy + file_size + size_of(code->co_name));
-        if (!copy) break;
-        *copy = (CopiedFrame){
-            .file = copy_text(code->co_filename, copy + 1),
-            .function = copy_text(code->co_name, (char *)(copy + 1) + file_size),
-            .line = line_at(code, OFFSET(frame)),
-        };
-        end = &copy->caller;
-    }
-    return innermost;
-}
-
-void tc_free_python_stack(CopiedFrame *frame) {
-    while (frame) {
-        CopiedFrame *caller = frame->caller;
-        free(frame);
-        frame = caller;
+        fputs(written++ ? ",[" : "[", out);
+        write_string(out, code->co_filename);
+        fprintf(out, ",%d,", line_at(code, OFFSET(frame)));
+        write_string(out, code->co_name);
+        fputc(']', out);
     }
 }

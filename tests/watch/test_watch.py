@@ -233,6 +233,17 @@ def test_lines_are_right_in_every_kind_of_frame(tmp_path):
     run(tmp_path, source).expect("generator", "coroutine", "deep", "comprehension")
 
 
+def test_any_character_may_be_in_a_files_name(tmp_path):
+    source = r"""
+        name = '/"caf\xe9"\\\n\u6a21\U0001f600\udce9.py'
+        with watch(on_stray=id) as watching:
+            cuda.cuInit(0)
+            exec(compile("make(0)", name, "exec"))
+        assert watching.strays[0].stack[0].filename == name
+    """
+    run(tmp_path, source)
+
+
 def test_its_errors_can_be_pickled():
     error = pickle.loads(pickle.dumps(threadctx.StrayContextError("text")))
     assert isinstance(error, threadctx.ThreadCtxError) and str(error) == "text"

@@ -18,9 +18,8 @@ from threadctx import _errors as errors
 from threadctx._driver import cuda_api
 from threadctx._libraries import notice_profilers
 from threadctx._locks import ForkSafeLock
-from threadctx._watch import allowances, cupti, listener, thread_names
+from threadctx._watch import allowances, culprits, cupti, listener, strays, thread_names
 from threadctx._watch.allowances import Allowance
-from threadctx._watch.culprits import culprit_of
 from threadctx._watch.strays import Stray, StrayContextError, StrayContextWarning
 
 _lock = ForkSafeLock()  # guards what follows, and each watch's findings; no user's code runs in it
@@ -104,7 +103,7 @@ class Watch:
             _watches.append(self)
         try:
             with _lock:
-                self._survey(already_there=True)
+                self._survey(untraced_because=None)
             if self._untraced_because:
                 self._say_untraced()
         except BaseException:
@@ -161,9 +160,9 @@ class Watch:
         with _lock:
             _collect()
             if self._untraced_because and self in _watches:
-                self._survey(already_there=False)
+                self._survey(self._untraced_because)
 
-    def _survey(self, already_there: bool) -> None:
+    def _survey(self, untraced_because: str | None) -> None:
         """Asks the driver, which lists only primary contexts and this thread's."""
         if not cuda_api.initialized_here():
             return
@@ -175,12 +174,12 @@ class Watch:
         _collect()  # so that a context which has just been traced is not reported twice
         for device in found:
             if device not in self._has_context and not self._allows(device, time.monotonic_ns()):
-                why = self._untraced_because
-                self._add(Stray(device, already_there, self._allowance.objection, None, why))
+                self._add(strays.untraced(device, self._allowance.objection, untraced_because))
 
-    def _judge(self, seen: listener.Sighting) -> None:
+    def _judge(self, seen: culprits.Sighting) -> None:
         if not self._allows(seen.device, seen.nanoseconds):
-            self._add(Stray(seen.device, False, self._allowance.objection, culprit_of(seen)))
+            culprit = culprits.culprit_of(seen)
+            self._add(strays.traced(seen.device, self._allowance.objection, culprit))
 
     def _allows(self, device: int, nanoseconds: int) -> bool:
         self._has_context.add(device)
@@ -238,8 +237,8 @@ def _give_way(library: str) -> None:
 
 
 def _collect() -> None:
-    for seen in listener.take():
-        if seen.refused:
+    for seen in map(culprits.read, listener.take()):
+        if seen.device < 0:
             errors.note_refused_fork()
         else:
             for each in _watches:
