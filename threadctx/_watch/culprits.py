@@ -10,6 +10,7 @@ import re
 import sys
 import sysconfig
 from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import IntEnum
 from traceback import FrameSummary, format_list
 from typing import NamedTuple
@@ -41,16 +42,34 @@ class Sighting(NamedTuple):
     nanoseconds: int  # as time.monotonic_ns()
     process: int
     thread: int
-    kernels_name: str  # of the thread, with a character for each byte
+    thread_name: str  # the kernel's, with a character for each byte
     python_stack: list[tuple[str, int, str]]  # file, line and function, from the innermost
     native_stack: list[int]  # return addresses, likewise
 
 
-class Culprit(NamedTuple):
-    description: str
+@dataclass(frozen=True)
+class Culprit:
+    """`stack` is the user's own line and then its callers; `inside` is what that line called."""
+
     thread: str
-    stack: list[FrameSummary]  # the user's own line and then its callers
-    library: str | None  # for a native thread
+    process: int
+    stack: tuple[FrameSummary, ...]
+    inside: tuple[FrameSummary, ...]
+    libraries: tuple[tuple[str, str | None], ...]  # for a native thread: each, with its function
+
+    def __str__(self) -> str:
+        kind = "thread" if self.stack else "native thread"
+        who = f"{kind} {self.thread!r} of process {self.process}"
+        if not self.stack:
+            places = [f"  {file}{f', in {name}' if name else ''}" for file, name in self.libraries]
+            return "\n".join([f"{who}, in:", *(places or ["  a library that left no trace"])])
+        parts = [
+            (f"{who}, at:", self.stack[:1]),
+            ("which called:", self.inside),
+            ("and was called from:", self.stack[1:]),
+        ]
+        text = "".join(f"{title}\n{''.join(format_list(part))}" for title, part in parts if part)
+        return text.rstrip("\n")
 
 
 def read(event: bytes) -> Sighting:
@@ -58,53 +77,41 @@ def read(event: bytes) -> Sighting:
 
 
 def culprit_of(seen: Sighting) -> Culprit:
-    kernels_name = os.fsdecode(seen.kernels_name.encode("latin-1"))
-    thread = thread_names.name_of(seen.thread, seen.process) or kernels_name
-    who = f"thread {thread!r} of process {seen.process}"
     frames = [
         FrameSummary(*frame)
         for frame in seen.python_stack
         if not frame[0].startswith("<frozen importlib")
     ]
-    if not frames:
-        libraries = _libraries(seen.native_stack)
-        places = [f"{file}, in {name}" if name else file for file, name in libraries.items()]
-        text = "\n  ".join([f"native {who}, in:", *(places or ["a library that left no trace"])])
-        return Culprit(text, thread, [], next(iter(libraries), None))
     authors = _authors(frames)
-    best = min(authors)
-    own = authors.index(best)
+    best = min(authors, default=_Author.USER)
+    worth_naming = [n for n, author in enumerate(authors) if author <= max(best, _Author.UNSAVED)]
     # What lies beyond the user's outermost line is a test runner, a pool or a launcher.
-    last = max(n for n, author in enumerate(authors) if author <= max(best, _Author.UNSAVED))
+    own, last = (authors.index(best), worth_naming[-1]) if frames else (0, -1)
     callers = [frames[n] for n in range(own + 1, last + 1) if authors[n] < _Author.PYTHON]
-    parts = [
-        (f"{who}, at:", [frames[own]]),
-        ("which called:", frames[:own][::-1]),
-        ("and was called from:", callers),
-    ]
-    text = "".join(f"{title}\n{''.join(format_list(part))}" for title, part in parts if part)
-    return Culprit(text.rstrip("\n"), thread, [frames[own], *callers], None)
-
-
-def starter_of_cuda() -> str | None:
-    return culprit_of(read(event)).description if (event := listener.start_of_cuda()) else None
-
-
-def _libraries(native_stack: list[int]) -> dict[str, str]:
-    """Each, from the innermost, with the first of its functions that has a name."""
-    libraries: dict[str, str] = {}
-    for address in native_stack:
+    libraries: dict[str, str | None] = {}
+    for address in () if frames else seen.native_stack:
         file, function = map(os.fsdecode, listener.locate(address))
         if file and not _GO_BETWEENS.match(os.path.basename(file)):
-            libraries[file] = libraries.get(file) or function
-    return libraries
+            libraries[file] = libraries.get(file) or function or None
+    kernels_name = os.fsdecode(seen.thread_name.encode("latin-1"))
+    return Culprit(
+        thread=thread_names.name_of(seen.thread, seen.process) or kernels_name,
+        process=seen.process,
+        stack=(*frames[own : own + 1], *callers),
+        inside=tuple(reversed(frames[:own])),
+        libraries=tuple(libraries.items()),
+    )
+
+
+def starter_of_cuda() -> Culprit | None:
+    return culprit_of(read(start)) if (start := listener.start_of_cuda()) else None
 
 
 def _authors(frames: Sequence[FrameSummary]) -> list[_Author]:
     folders = map(os.path.abspath, sys.path[1:])  # the first holds the script
     installed = tuple(os.path.join(folder, "") for folder in folders if _has_packages(folder))
     authors = [_author(frame.filename, installed) for frame in frames]
-    if authors[-1] == _Author.UNSAVED and "/multiprocessing/" in frames[-2:][0].filename:
+    if authors[-1:] == [_Author.UNSAVED] and "/multiprocessing/" in frames[-2:][0].filename:
         authors[-1] = _Author.PYTHON  # the command with which it starts a child
     return authors
 

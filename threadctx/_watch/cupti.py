@@ -8,6 +8,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from ctypes import byref, c_char_p, c_size_t, c_void_p
 
 from threadctx._driver import cuda_api
@@ -97,10 +98,8 @@ def _open(major: int, simulated: bool) -> ctypes.CDLL:
     if simulated:
         return _load("libcuda.so.1")
     for path in candidates(major):
-        try:
+        with suppress(OSError, AttributeError):
             return _load(path)
-        except (OSError, AttributeError):
-            continue
     raise CannotTrace(
         f"CUPTI was not found. Run `pip install 'threadctx[watch-cu{13 if major > 12 else 12}]'`, "
         f"or set {VARIABLE} to the path of the CUDA toolkit's libcupti.so."

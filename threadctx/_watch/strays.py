@@ -49,29 +49,32 @@ class Stray:
 
     device: int
     already_there: bool
-    _report: str = field(repr=False)
-    thread: str | None = None
-    stack: list[FrameSummary] = field(default_factory=list, repr=False, hash=False)
-    library: str | None = None
+    _objection: str = field(repr=False)
+    _culprit: Culprit | None = field(default=None, repr=False)
+    _untraced_because: str | None = field(default=None, repr=False)
+
+    @property
+    def thread(self) -> str | None:
+        return self._culprit.thread if self._culprit else None
+
+    @property
+    def stack(self) -> list[FrameSummary]:
+        """The user's own line, and then its callers. Empty for a native thread."""
+        return list(self._culprit.stack) if self._culprit else []
+
+    @property
+    def library(self) -> str | None:
+        """The path of the shared library, if a native thread made the context."""
+        return self._culprit.libraries[0][0] if self._culprit and self._culprit.libraries else None
 
     def __str__(self) -> str:
-        return self._report
-
-
-def traced(device: int, objection: str, culprit: Culprit) -> Stray:
-    remedy = _FOR_PYTHON if culprit.stack else _FOR_NATIVE
-    where = f"on cuda{device}, which {objection}"
-    report = f"A context was made {where},\nby {culprit.description}\nRemedy: {remedy}"
-    return Stray(device, False, report, culprit.thread, culprit.stack, culprit.library)
-
-
-def untraced(device: int, objection: str, why: str | None) -> Stray:
-    """With no reason, the context is older than the watch."""
-    where = f"on cuda{device}, which {objection}"
-    if why:
-        return Stray(device, False, f"A context was made {where}.\nIts line is unknown: {why}")
-    report = f"A context was already {where}, before the watch began.\nRemedy: {_FOR_EARLIER}"
-    return Stray(device, True, report)
+        where = f"on cuda{self.device}, which {self._objection}"
+        if self._culprit is not None:
+            remedy = _FOR_PYTHON if self.stack else _FOR_NATIVE
+            return f"A context was made {where},\nby {self._culprit}\nRemedy: {remedy}"
+        if self.already_there:
+            return f"A context was already {where}, before the watch began.\nRemedy: {_FOR_EARLIER}"
+        return f"A context was made {where}.\nIts line is unknown: {self._untraced_because}"
 
 
 StrayContextError.__module__ = StrayContextWarning.__module__ = "threadctx"

@@ -18,8 +18,9 @@ from threadctx import _errors as errors
 from threadctx._driver import cuda_api
 from threadctx._libraries import notice_profilers
 from threadctx._locks import ForkSafeLock
-from threadctx._watch import allowances, culprits, cupti, listener, strays, thread_names
+from threadctx._watch import allowances, cupti, listener, thread_names
 from threadctx._watch.allowances import Allowance
+from threadctx._watch.culprits import Sighting, culprit_of, read
 from threadctx._watch.strays import Stray, StrayContextError, StrayContextWarning
 
 _lock = ForkSafeLock()  # guards what follows, and each watch's findings; no user's code runs in it
@@ -103,7 +104,7 @@ class Watch:
             _watches.append(self)
         try:
             with _lock:
-                self._survey(untraced_because=None)
+                self._survey(already_there=True)
             if self._untraced_because:
                 self._say_untraced()
         except BaseException:
@@ -160,9 +161,9 @@ class Watch:
         with _lock:
             _collect()
             if self._untraced_because and self in _watches:
-                self._survey(self._untraced_because)
+                self._survey(already_there=False)
 
-    def _survey(self, untraced_because: str | None) -> None:
+    def _survey(self, already_there: bool) -> None:
         """Asks the driver, which lists only primary contexts and this thread's."""
         if not cuda_api.initialized_here():
             return
@@ -174,12 +175,12 @@ class Watch:
         _collect()  # so that a context which has just been traced is not reported twice
         for device in found:
             if device not in self._has_context and not self._allows(device, time.monotonic_ns()):
-                self._add(strays.untraced(device, self._allowance.objection, untraced_because))
+                why = self._untraced_because
+                self._add(Stray(device, already_there, self._allowance.objection, None, why))
 
-    def _judge(self, seen: culprits.Sighting) -> None:
+    def _judge(self, seen: Sighting) -> None:
         if not self._allows(seen.device, seen.nanoseconds):
-            culprit = culprits.culprit_of(seen)
-            self._add(strays.traced(seen.device, self._allowance.objection, culprit))
+            self._add(Stray(seen.device, False, self._allowance.objection, culprit_of(seen)))
 
     def _allows(self, device: int, nanoseconds: int) -> bool:
         self._has_context.add(device)
@@ -237,7 +238,7 @@ def _give_way(library: str) -> None:
 
 
 def _collect() -> None:
-    for seen in map(culprits.read, listener.take()):
+    for seen in map(read, listener.take()):
         if seen.device < 0:
             errors.note_refused_fork()
         else:
