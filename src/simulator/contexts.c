@@ -6,7 +6,6 @@
 
 static struct CUctx_st primaries[MAX_GPUS];
 static unsigned long long last_serial;
-static int contexts_created[MAX_GPUS];
 
 static __thread struct { CUcontext *entries; size_t depth, room; } stack;
 static pthread_key_t stack_key;
@@ -52,7 +51,6 @@ static void start(CUcontext context, CUdevice device) {
     context->magic = CONTEXT_MAGIC;
     context->device = device;
     context->serial = ++last_serial;
-    contexts_created[device]++;
     announce_resource(CUPTI_CBID_RESOURCE_CONTEXT_CREATED, context);
 }
 
@@ -61,49 +59,39 @@ static void stop(CUcontext context) {
     free_memory_of(context);
 }
 
-/* How many contexts this GPU has ever had. */
-EXPORT int threadctx_sim_contexts_created(CUdevice device) {
-    return device >= 0 && device < MAX_GPUS ? contexts_created[device] : 0;
-}
+static int is_primary(CUcontext context) { return context == &primaries[context->device]; }
 
 EXPORT CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
     NEEDS_DEVICE(device);
+    LOCKED;
     if (!primaries[device].serial && is_unavailable(device)) return CUDA_ERROR_DEVICE_UNAVAILABLE;
     CUcontext primary = *context = &primaries[device];
-    lock();
     primary->users++;
-    if (!primary->serial) {
-        primary->primary = 1;
-        start(primary, device);
-    }
-    unlock();
+    if (!primary->serial) start(primary, device);
     return CUDA_SUCCESS;
 }
 
 EXPORT CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device) {
     NEEDS_DEVICE(device);
-    lock();
-    unsigned users = primaries[device].users;
-    if (users && !--primaries[device].users) stop(&primaries[device]);
-    unlock();
-    return users ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
+    LOCKED;
+    if (!primaries[device].users) return CUDA_ERROR_INVALID_CONTEXT;
+    if (!--primaries[device].users) stop(&primaries[device]);
+    return CUDA_SUCCESS;
 }
 EXPORT CUresult cuDevicePrimaryCtxRelease(CUdevice) __attribute__((alias("cuDevicePrimaryCtxRelease_v2")));
 
 EXPORT CUresult cuDevicePrimaryCtxReset_v2(CUdevice device) {
     NEEDS_DEVICE(device);
-    lock();
+    LOCKED;
     stop(&primaries[device]);
-    unlock();
     return CUDA_SUCCESS;
 }
 
 EXPORT CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) {
     NEEDS_DEVICE(device);
-    lock();
+    LOCKED;
     *flags = primaries[device].flags;
     *active = primaries[device].serial != 0;
-    unlock();
     return CUDA_SUCCESS;
 }
 
@@ -125,10 +113,8 @@ EXPORT CUresult cuCtxCreate_v2(CUcontext *out, unsigned flags, CUdevice device) 
     CUcontext context = *out = calloc(1, sizeof *context);
     if (!context) return CUDA_ERROR_OUT_OF_MEMORY;
     context->users = 1;
-    context->flags = flags;
-    lock();
+    LOCKED;
     start(context, device);
-    unlock();
     return push(context);
 }
 
@@ -138,10 +124,9 @@ EXPORT CUresult cuCtxCreate_v4(CUcontext *out, void *parameters, unsigned flags,
 
 EXPORT CUresult cuCtxDestroy_v2(CUcontext context) {
     NEEDS_INIT;
-    if (check_alive(context) || context->primary) return CUDA_ERROR_INVALID_CONTEXT;
-    lock();
+    if (check_alive(context) || is_primary(context)) return CUDA_ERROR_INVALID_CONTEXT;
+    LOCKED;
     stop(context);
-    unlock();
     if (top() == context) stack.depth--;
     return CUDA_SUCCESS;
 }
@@ -149,9 +134,7 @@ EXPORT CUresult cuCtxDestroy_v2(CUcontext context) {
 EXPORT CUresult cuCtxAttach(CUcontext *out, unsigned flags) {
     NEEDS_CONTEXT(context);
     if (flags) return CUDA_ERROR_INVALID_VALUE;
-    lock();
-    context->users += !context->primary;
-    unlock();
+    context->users += !is_primary(context);
     *out = context;
     return CUDA_SUCCESS;
 }
@@ -159,9 +142,7 @@ EXPORT CUresult cuCtxAttach(CUcontext *out, unsigned flags) {
 EXPORT CUresult cuCtxDetach(CUcontext context) {
     NEEDS_CONTEXT(current);
     if (context != current) return CUDA_ERROR_INVALID_CONTEXT;
-    lock();
-    int last = !context->primary && !--context->users;
-    unlock();
+    int last = !is_primary(context) && !--context->users;
     return last ? cuCtxDestroy_v2(context) : CUDA_SUCCESS;
 }
 
@@ -215,7 +196,4 @@ EXPORT CUresult cuCtxGetApiVersion(CUcontext context, unsigned *version) {
     return CUDA_SUCCESS;
 }
 
-EXPORT CUresult cuCtxSynchronize(void) {
-    NEEDS_CONTEXT(context);
-    return CUDA_SUCCESS;
-}
+ACCEPT(cuCtxSynchronize, NEEDS_CONTEXT(context))

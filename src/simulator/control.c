@@ -10,14 +10,17 @@
 #define MAX_FAULTS 16
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-void lock(void) { pthread_mutex_lock(&mutex); }
-void unlock(void) { pthread_mutex_unlock(&mutex); }
+int lock(void) { return pthread_mutex_lock(&mutex); }
+void unlock(int *held) { pthread_mutex_unlock(&mutex); }
+
+static void before_fork(void) { lock(); }
+static void after_fork(void) { unlock(NULL); }
 
 __attribute__((constructor)) static void keep_lock_across_fork(void) {
-    pthread_atfork(lock, unlock, unlock);
+    pthread_atfork(before_fork, after_fork, after_fork);
 }
 
-static struct { char call[64]; CUresult code; int skip, times; } faults[MAX_FAULTS];
+static struct Fault { char call[64]; CUresult code; int skip, times; } faults[MAX_FAULTS];
 static _Atomic int fault_count;
 
 /* cuMemAlloc also means cuMemAlloc_v2. */
@@ -27,45 +30,38 @@ static int names_call(const char *wanted, const char *call) {
 }
 
 CUresult injected(const char *call) {
-    CUresult code = CUDA_SUCCESS;
-    if (!fault_count) return code;
-    lock();
-    for (int i = 0; i < MAX_FAULTS && !code; i++) {
-        if (!faults[i].times || !names_call(faults[i].call, call)) continue;
-        if (faults[i].skip) {
-            faults[i].skip--;
-        } else {
-            faults[i].times--;
-            code = faults[i].code;
+    if (!fault_count) return CUDA_SUCCESS;
+    LOCKED;
+    for (struct Fault *fault = faults; fault < faults + MAX_FAULTS; fault++) {
+        if (!fault->times || !names_call(fault->call, call)) continue;
+        if (!fault->skip) {
+            fault->times--;
+            return fault->code;
         }
+        fault->skip--;
     }
-    unlock();
-    return code;
+    return CUDA_SUCCESS;
 }
 
 /* Fails `call` `times` times, after `skip` successes. Returns a ticket, or -1 if there is no room. */
 EXPORT int threadctx_sim_inject(const char *call, CUresult code, int skip, int times) {
-    int ticket = 0;
-    lock();
-    while (ticket < MAX_FAULTS && faults[ticket].call[0]) ticket++;
-    if (ticket < MAX_FAULTS) {
+    LOCKED;
+    for (int ticket = 0; ticket < MAX_FAULTS; ticket++) {
+        if (faults[ticket].call[0]) continue;
+        faults[ticket] = (struct Fault){"", code, skip, times};
         snprintf(faults[ticket].call, sizeof faults[ticket].call, "%s", call);
-        faults[ticket].code = code;
-        faults[ticket].skip = skip;
-        faults[ticket].times = times;
         fault_count++;
+        return ticket;
     }
-    unlock();
-    return ticket < MAX_FAULTS ? ticket : -1;
+    return -1;
 }
 
 /* Returns how many of the failures were still to come. */
 EXPORT int threadctx_sim_withdraw(int ticket) {
-    lock();
+    LOCKED;
     int left = faults[ticket].times;
-    memset(&faults[ticket], 0, sizeof faults[ticket]);
+    faults[ticket] = (struct Fault){0};
     fault_count--;
-    unlock();
     return left;
 }
 
@@ -113,7 +109,6 @@ EXPORT CUresult cuGetProcAddress_v2(const char *name, void **address, int versio
                                     int *status) {
     char newest[128];
     void *self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
-    (void)version, (void)flags;
     snprintf(newest, sizeof newest, "%s_v2", name);
     *address = dlsym(self, newest);
     if (!*address) *address = dlsym(self, name);

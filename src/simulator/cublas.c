@@ -10,7 +10,6 @@ enum {
     EXECUTION_FAILED = 13,
     NOT_SUPPORTED = 15,
 };
-enum { POINTER_CONTEXT = 1 };
 
 typedef struct { CUcontext context; CUstream stream; int pointer_mode; } Handle;
 
@@ -49,7 +48,8 @@ EXPORT int cublasGetPointerMode_v2(Handle *handle, int *mode) {
 
 static int belongs_to(const float *matrix, CUcontext context) {
     CUcontext owner = NULL;
-    return !cuPointerGetAttribute(&owner, POINTER_CONTEXT, (uintptr_t)matrix) && owner == context;
+    cuPointerGetAttribute(&owner, CU_POINTER_ATTRIBUTE_CONTEXT, (uintptr_t)matrix);
+    return owner == context;
 }
 
 static float element(const float *matrix, int transposed, size_t stride, size_t row,

@@ -9,7 +9,6 @@
 
 #include "simulator.h"
 
-
 static _Atomic enum { CLEAN, READY, FAILED } state;
 static CUresult failure_code;
 static int visible[MAX_GPUS], visible_count; /* physical numbers, in CUDA's order */
@@ -91,16 +90,18 @@ static CUresult choose_devices(void) {
     return visible_count ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
 }
 
+static void initialize(void) {
+    LOCKED;
+    if (state != CLEAN) return;
+    failure_code = choose_devices();
+    state = failure_code ? FAILED : READY;
+    if (!failure_code) announce_resource(CUPTI_CBID_RESOURCE_CU_INIT_FINISHED, NULL);
+}
+
 EXPORT CUresult cuInit(unsigned flags) {
     INJECTABLE;
     if (flags) return CUDA_ERROR_INVALID_VALUE;
-    lock();
-    if (state == CLEAN) {
-        failure_code = choose_devices();
-        state = failure_code ? FAILED : READY;
-        if (!failure_code) announce_resource(CUPTI_CBID_RESOURCE_CU_INIT_FINISHED, NULL);
-    }
-    unlock();
+    initialize();
     announce_init_result(failure_code);
     return failure_code;
 }

@@ -1,75 +1,45 @@
-/* Kernels can be linked, loaded and looked up, but never launched. An image is only text. */
-#include <stdlib.h>
-#include <string.h>
-
+/* Kernels can be linked, loaded and looked up, but never launched, so no image is ever read.
+ * The handle of a link, a module or a function is its context's. */
 #include "simulator.h"
 
-typedef struct { char *image; size_t size; } Link;
-typedef struct { CUcontext context; char *image; } Module;
-
-EXPORT CUresult cuLinkCreate(unsigned count, void *options, void *values, Link **link) {
+EXPORT CUresult cuLinkCreate(unsigned count, void *options, void *values, CUcontext *link) {
     NEEDS_CONTEXT(context);
-    return (*link = calloc(1, sizeof **link)) ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
-}
-
-EXPORT CUresult cuLinkAddData(Link *link, int kind, const char *data, size_t size, const char *name,
-                              unsigned count, void *options, void *values) {
-    NEEDS_CONTEXT(context);
-    size = strnlen(data, size);
-    char *image = realloc(link->image, link->size + size + 1);
-    if (!image) return CUDA_ERROR_OUT_OF_MEMORY;
-    memcpy(image + link->size, data, size);
-    link->image = image;
-    link->size += size;
-    image[link->size] = '\0';
+    *link = context;
     return CUDA_SUCCESS;
 }
 
-EXPORT CUresult cuLinkComplete(Link *link, void **image, size_t *size) {
+EXPORT CUresult cuLinkComplete(CUcontext link, const char **image, size_t *size) {
     NEEDS_CONTEXT(context);
-    if (!link->image) return CUDA_ERROR_INVALID_VALUE;
-    *image = link->image;
-    *size = link->size + 1;
+    *image = "";
+    *size = 1;
     return CUDA_SUCCESS;
 }
 
-EXPORT CUresult cuLinkDestroy(Link *link) {
-    NEEDS_INIT;
-    free(link->image);
-    free(link);
-    return CUDA_SUCCESS;
-}
+ACCEPT(cuLinkAddData, NEEDS_CONTEXT(context))
+ACCEPT(cuLinkDestroy, NEEDS_INIT)
 
-EXPORT CUresult cuModuleLoadData(Module **module, const char *image) {
+EXPORT CUresult cuModuleLoadData(CUcontext *module, const char *image) {
     NEEDS_CONTEXT(context);
-    size_t size = strlen(image) + 1;
-    if (!(*module = malloc(sizeof **module + size))) return CUDA_ERROR_OUT_OF_MEMORY;
-    **module = (Module){context, memcpy(*module + 1, image, size)};
+    *module = context;
     return CUDA_SUCCESS;
 }
 
-EXPORT CUresult cuModuleLoadDataEx(Module **module, const char *image, unsigned count, void *options,
-                                   void *values) {
+EXPORT CUresult cuModuleLoadDataEx(CUcontext *module, const char *image, unsigned count,
+                                   void *options, void *values) {
     INJECTABLE;
     return cuModuleLoadData(module, image);
 }
 
-EXPORT CUresult cuModuleUnload(Module *module) {
-    NEEDS_CONTEXT(context);
-    free(module);
-    return CUDA_SUCCESS;
-}
+ACCEPT(cuModuleUnload, NEEDS_CONTEXT(context))
 
-EXPORT CUresult cuModuleGetFunction(Module **function, Module *module, const char *name) {
+EXPORT CUresult cuModuleGetFunction(CUcontext *function, CUcontext module, const char *name) {
     NEEDS_CONTEXT(context);
-    if (module->context != context) return CUDA_ERROR_INVALID_HANDLE;
-    /* A binary image ends at its first zero here, so its names are unknown. */
-    if (module->image[0] != '\x7f' && !strstr(module->image, name)) return CUDA_ERROR_NOT_FOUND;
+    if (module != context) return CUDA_ERROR_INVALID_HANDLE;
     *function = module;
     return CUDA_SUCCESS;
 }
 
-EXPORT CUresult cuFuncGetAttribute(int *value, int attribute, Module *function) {
+EXPORT CUresult cuFuncGetAttribute(int *value, int attribute, CUcontext function) {
     enum { MAX_THREADS_PER_BLOCK = 0 };
     NEEDS_INIT;
     *value = attribute == MAX_THREADS_PER_BLOCK ? 1024 : 0;

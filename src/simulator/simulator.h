@@ -14,8 +14,7 @@
 struct CUctx_st {
     unsigned magic;
     CUdevice device;
-    int primary;
-    unsigned users, flags;
+    _Atomic unsigned users, flags;
     _Atomic unsigned long long serial; /* 0 once destroyed */
 };
 
@@ -44,8 +43,18 @@ struct CUstream_st {
     TRY(context_of_stream(stream, &context))
 #define NEEDS_CONTEXT(context) NEEDS_STREAM(NULL, context)
 
-void lock(void);
-void unlock(void);
+/* Defines a call that has nothing to do once its needs are met. */
+#define ACCEPT(name, needs)      \
+    EXPORT CUresult name(void) { \
+        needs;                   \
+        return CUDA_SUCCESS;     \
+    }
+
+/* Holds the simulator's one lock until the block ends. */
+#define LOCKED __attribute__((cleanup(unlock))) int held = lock()
+int lock(void);
+void unlock(int *held);
+
 CUresult injected(const char *call);
 int is_initialized(void);
 int device_count(void);

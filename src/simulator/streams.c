@@ -66,16 +66,8 @@ EXPORT CUresult cuEventQuery(CUevent) __attribute__((alias("cuEventSynchronize")
 
 /* CUDA 12.4 can make a green context, but no stream in one. */
 #if DRIVER_VERSION == 12040
-EXPORT CUresult cuDeviceGetDevResource(CUdevice device, void *resource, int kind) {
-    NEEDS_DEVICE(device);
-    return CUDA_SUCCESS;
-}
-
-EXPORT CUresult cuDevResourceGenerateDesc(void **description, void *resources, unsigned count) {
-    NEEDS_INIT;
-    *description = resources;
-    return CUDA_SUCCESS;
-}
+ACCEPT(cuDeviceGetDevResource, NEEDS_INIT)
+ACCEPT(cuDevResourceGenerateDesc, NEEDS_INIT)
 
 EXPORT CUresult cuGreenCtxCreate(void **green, void *description, CUdevice device, unsigned flags) {
     NEEDS_CONTEXT(context);

@@ -65,6 +65,19 @@ def test_bad():
     assert "made on cuda1" not in result.stdout.str()
 
 
+def test_only_gpus_sees_a_simulated_context_that_has_ended(run, monkeypatch):
+    monkeypatch.setenv("THREADCTX_CUPTI", "none")
+    result = run("""
+import ctypes
+@pytest.mark.simulated_gpus(2)
+@pytest.mark.only_gpus(1)
+def test_bad():
+    driver.primary_context(0)
+    ctypes.CDLL("libcuda.so.1").cuDevicePrimaryCtxReset_v2(0)
+""")
+    result.stdout.fnmatch_lines(["*created a context on cuda0, which*"])
+
+
 @pytest.mark.simulated_gpus(1)
 def test_a_leak_does_not_spread_to_the_next_test(run):
     source = """

@@ -50,7 +50,8 @@ def _environment(item: pytest.Item) -> dict[str, str]:
     simulated = item.get_closest_marker("simulated_gpus")
     if simulated is None:
         return env
-    env.pop("CUDA_VISIBLE_DEVICES", None)  # it describes the machine's own GPUs
+    for name in ("CUDA_VISIBLE_DEVICES", "THREADCTX_CUPTI"):  # these are for the machine's own GPUs
+        env.pop(name, None)
     return simulated_env(next(iter((*simulated.args, *simulated.kwargs.values())), 1), env)
 
 
@@ -63,10 +64,12 @@ def pytest_runtest_call(item: pytest.Item) -> None:
     def run_checked() -> None:
         vars(item)["runtest"] = run_test
         checks = [_checks.BY_MARKER[marker.name](marker) for marker in markers]
+        for check in checks:
+            next(check)
         try:
             run_test()
         finally:  # the checks also tidy up, but the test's own failure comes first
-            problems = [problem for finish in checks if (problem := finish())]
+            problems = [problem for check in checks for problem in check]
         if problems:
             pytest.fail("\n".join(problems), pytrace=False)
 
