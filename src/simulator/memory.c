@@ -7,65 +7,64 @@
 enum { ALIGNMENT = 256 };
 enum { HOST = 1, DEVICE = 2 }; /* as CUmemorytype */
 
-typedef struct Block {
-    struct Block *next;
-    uintptr_t start;
-    size_t size;
-    CUcontext context;
-    int side;
-} Block;
+typedef struct { uintptr_t start; size_t size; CUcontext context; int side; } Block;
 
-static Block *blocks;
+static Block *blocks; /* sorted by address */
+static size_t block_count;
 static size_t used[MAX_GPUS];
+
+static size_t blocks_up_to(uintptr_t address) {
+    size_t low = 0, high = block_count;
+    while (low < high) {
+        size_t middle = (low + high) / 2;
+        if (blocks[middle].start <= address) low = middle + 1;
+        else high = middle;
+    }
+    return low;
+}
 
 /* Finds the allocation that holds the whole range. */
 static CUresult find(uintptr_t address, size_t size, Block *found) {
     LOCKED;
-    for (Block *block = blocks; block; block = block->next) {
-        if (size > block->size || address - block->start > block->size - size) continue;
-        *found = *block;
-        return CUDA_SUCCESS;
-    }
-    return CUDA_ERROR_INVALID_VALUE;
+    size_t count = blocks_up_to(address);
+    if (count) *found = blocks[count - 1];
+    int inside = count && size <= found->size && address - found->start <= found->size - size;
+    return inside ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
 static CUresult allocate(void **memory, size_t size, CUcontext context, int side) {
     if (!size) return CUDA_ERROR_INVALID_VALUE;
     LOCKED;
+    Block *larger = realloc(blocks, (block_count + 1) * sizeof *blocks);
+    if (!larger) return CUDA_ERROR_OUT_OF_MEMORY;
+    blocks = larger;
     size_t room = GPU_MEMORY - (side == DEVICE ? used[context->device] : 0);
-    Block *block = malloc(sizeof *block);
-    if (!block || size > room || posix_memalign(memory, ALIGNMENT, size)) {
-        free(block);
-        return CUDA_ERROR_OUT_OF_MEMORY;
-    }
-    *block = (Block){blocks, (uintptr_t)*memory, size, context, side};
-    blocks = block;
+    if (size > room || posix_memalign(memory, ALIGNMENT, size)) return CUDA_ERROR_OUT_OF_MEMORY;
+    size_t place = blocks_up_to((uintptr_t)*memory);
+    memmove(blocks + place + 1, blocks + place, (block_count++ - place) * sizeof *blocks);
+    blocks[place] = (Block){(uintptr_t)*memory, size, context, side};
     if (side == DEVICE) used[context->device] += size;
     return CUDA_SUCCESS;
 }
 
-static void discard(Block **link) {
-    Block *block = *link;
-    *link = block->next;
-    if (block->side == DEVICE) used[block->context->device] -= block->size;
-    free((void *)block->start);
-    free(block);
+static void discard(size_t place) {
+    Block block = blocks[place];
+    if (block.side == DEVICE) used[block.context->device] -= block.size;
+    free((void *)block.start);
+    memmove(blocks + place, blocks + place + 1, (--block_count - place) * sizeof *blocks);
 }
 
 static CUresult release(uintptr_t address) {
     LOCKED;
-    Block **link = &blocks;
-    while (*link && (*link)->start != address) link = &(*link)->next;
-    if (!*link) return address ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
-    discard(link);
-    return CUDA_SUCCESS;
+    size_t count = blocks_up_to(address);
+    int known = count && blocks[count - 1].start == address;
+    if (known) discard(count - 1);
+    return known || !address ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
 void free_memory_of(CUcontext context) {
-    for (Block **link = &blocks; *link;) {
-        if ((*link)->context == context) discard(link);
-        else link = &(*link)->next;
-    }
+    for (size_t place = block_count; place-- > 0;)
+        if (blocks[place].context == context) discard(place);
 }
 
 EXPORT CUresult cuMemAlloc_v2(void **memory, size_t size) {
