@@ -46,11 +46,11 @@ def decorate(binding: Binding, function: Any) -> Any:
 def _wrap_function(binding: Binding, function: Any) -> Callable[..., Any]:
     def bound(*args: Any, **kwargs: Any) -> Any:
         result = call_bound(binding, function, args, kwargs)
-        if type(result) not in _BINDERS:
+        if type(result) not in _RUN_LATER:
             return result
         # Its body has yet to run. If others hold it too, it is not ours to close.
         shared = sys.getrefcount(result) > _UNSHARED
-        return _BINDERS[type(result)](binding, result, shared)
+        return _bind_later_steps(binding, result, shared)
 
     return bound
 
@@ -97,19 +97,25 @@ def _start_unseen_by_loop(body: AsyncGenerator[Any, Any]) -> Any:
         sys.set_asyncgen_hooks(*hooks)
 
 
-def _named_like(wrapper: Any, body: Any) -> Any:
+def _bind_later_steps(binding: Binding, body: Any, shared: bool) -> Any:
+    if type(body) in _MANAGERS:  # its own code is bound, and the block that uses it is not
+        if type(body.gen) in _WRAPPERS:
+            body.gen = _bind_later_steps(binding, body.gen, False)
+        if hasattr(body, "func"):  # it calls this again when it is used as a decorator
+            body.func = decorate(binding, body.func)
+        return body
+    if inspect.isasyncgen(body) and shared:
+        return _SharedAsyncGenerator(binding, body)
+    if inspect.isgenerator(body):
+        started = inspect.getgeneratorstate(body) == inspect.GEN_SUSPENDED
+        if body.gi_code.co_flags & _AWAITABLE:
+            return BoundCoroutine(binding, body, started, shared)
+        # A new generator around it would take no value at first, and would close it when dropped.
+        if started or shared:
+            return BoundGenerator(binding, body, started, shared)
+    wrapper = _WRAPPERS[type(body)](binding, lambda: body)()
     wrapper.__name__, wrapper.__qualname__ = body.__name__, body.__qualname__
     return wrapper
-
-
-def _bind_coroutine(binding: Binding, body: Any, shared: bool) -> Any:
-    return _named_like(_wrap_coroutine(binding, lambda: body)(), body)
-
-
-def _bind_async_generator(binding: Binding, body: Any, shared: bool) -> Any:
-    if shared:
-        return _SharedAsyncGenerator(binding, body)
-    return _named_like(_wrap_async_generator(binding, lambda: body)(), body)
 
 
 class _SharedAsyncGenerator(AsyncGenerator[Any, Any]):
@@ -126,25 +132,6 @@ class _SharedAsyncGenerator(AsyncGenerator[Any, Any]):
         await self._steps.then(self._body.aclose())
 
 
-def _bind_generator(binding: Binding, body: Any, shared: bool) -> Any:
-    started = inspect.getgeneratorstate(body) == inspect.GEN_SUSPENDED
-    if body.gi_code.co_flags & _AWAITABLE:
-        return BoundCoroutine(binding, body, started, shared)
-    # A new generator around it would take no value at first, and would close it when dropped.
-    if started or shared:
-        return BoundGenerator(binding, body, started, shared)
-    return _named_like(_wrap_generator(binding, lambda: body)(), body)
-
-
-def _bind_manager(binding: Binding, manager: Any, shared: bool) -> Any:
-    """What @contextmanager makes. Its own code is bound, and the block that uses it is not."""
-    if type(manager.gen) in _BINDERS:
-        manager.gen = _BINDERS[type(manager.gen)](binding, manager.gen, False)
-    if hasattr(manager, "func"):  # it calls this again when it is used as a decorator
-        manager.func = decorate(binding, manager.func)
-    return manager
-
-
 def _references_to_a_local() -> int:
     result = object()
     return sys.getrefcount(result)
@@ -152,11 +139,11 @@ def _references_to_a_local() -> int:
 
 _UNSHARED = _references_to_a_local()
 _AWAITABLE = inspect.CO_ITERABLE_COROUTINE
-_BINDERS: dict[type, Callable[[Binding, Any, bool], Any]] = {
-    types.CoroutineType: _bind_coroutine,
-    types.GeneratorType: _bind_generator,
-    types.AsyncGeneratorType: _bind_async_generator,
-    contextlib._GeneratorContextManager: _bind_manager,
-    contextlib._AsyncGeneratorContextManager: _bind_manager,
+_WRAPPERS: dict[type, Callable[[Binding, Any], Callable[..., Any]]] = {
+    types.CoroutineType: _wrap_coroutine,
+    types.GeneratorType: _wrap_generator,
+    types.AsyncGeneratorType: _wrap_async_generator,
 }
+_MANAGERS = contextlib._GeneratorContextManager, contextlib._AsyncGeneratorContextManager
+_RUN_LATER = {*_WRAPPERS, *_MANAGERS}
 hooks.decorate = decorate

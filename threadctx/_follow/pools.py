@@ -7,7 +7,8 @@ import sys
 from itertools import chain, repeat
 from typing import Any
 
-from threadctx._follow.propagation import carry, carry_steps
+from threadctx._follow.pausing import PausedScopes
+from threadctx._follow.propagation import Work, carry
 from threadctx._patching.import_hook import when_imported
 from threadctx._patching.patches import patch, wrap
 from threadctx._scope import hooks
@@ -69,7 +70,8 @@ class _Items:
     """An iterable that the pool's own thread reads in the submitter's context."""
 
     def __init__(self, iterable: Any) -> None:
-        self._iterable, self._next = iterable, carry_steps(next)
+        self._iterable = iterable
+        self._next = Work(functools.partial(PausedScopes().call, next))  # its blocks pause with it
 
     def __len__(self) -> int:
         return len(self._iterable)

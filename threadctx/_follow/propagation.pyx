@@ -1,6 +1,7 @@
 """Carries a context along with work that is handed to someone else's pool."""
 
 cimport cython
+from cpython.ref cimport PyObject
 from cpython.version cimport PY_VERSION_HEX
 
 from threadctx._scope.tokens cimport ScopeToken, get_token
@@ -11,8 +12,10 @@ from threadctx._scope.entries cimport (
     ABANDONED, BLOCK, CALL, INHERITED, LEFT_OPEN, THREAD, Entry, ThreadState,
     close_through, in_green_thread, is_ours, open_entry, task_is_followed, thread_state,
 )
-from threadctx._follow.last_places cimport note_last_place
-from threadctx._scope.scope cimport Binding, bind_thread_as, current_ref, leave, open_block, report
+from threadctx._follow.finalizing cimport unwatch, watch
+from threadctx._scope.scope cimport (
+    Binding, bind_until_thread_ends, current_ref, leave, open_block, report,
+)
 
 from types import GeneratorType
 
@@ -30,6 +33,12 @@ cdef class Work:
     cdef bint inherits, has_initializer
     cdef list lent, blocks  # the Bindings of `with` blocks, outermost first: at first, and now
 
+    def __init__(self, function, pool=None):
+        self.function, self.inherits = function, len(threads_on) > 0
+        if self.inherits:
+            self.ref, self.submitters = current_ref(), get_token()
+            self.has_initializer = self.ref is not None and has_initializer(pool)
+
     def __call__(self, *args, **kwargs):
         cdef ThreadState state = thread_state()
         cdef bint keeps_own = prepare_worker(state, self.has_initializer)
@@ -39,9 +48,8 @@ cdef class Work:
             entry = open_entry(None, self.ref, CALL)
         state.placed, state.placed_for = state.top, self.submitters
         try:
-            if self.blocks:
-                for binding in self.blocks:
-                    open_block(<Binding>binding)
+            for binding in self.blocks or ():
+                open_block(<Binding>binding)
             result = self.function(*args, **kwargs)
         except BaseException:
             self.finish(state, mark, entry, True)
@@ -68,10 +76,11 @@ cdef class Work:
     def take_back(self, tuple args):
         """In the task that lent its blocks: close those that the work left, and open its own."""
         blocks = self.blocks
-        if self.ref is not None:
-            for argument in args:
-                if type(argument) is GeneratorType:
-                    note_last_place(argument, self.ref, blocks)
+        for argument in args:  # a server drops a half-sent body, which cleans up where it last ran
+            if type(argument) is GeneratorType and argument.gi_frame is None:
+                unwatch(<PyObject *>argument)
+            elif type(argument) is GeneratorType and self.ref is not None:
+                watch(argument, self.ref, blocks)
         if blocks is None or blocks == self.lent:
             return
         cdef ThreadState state = thread_state()
@@ -126,16 +135,9 @@ cdef int leave_work(ThreadState state, Entry entry, bint failed) except -1:
         # The work called bind_thread(), which means the worker and not just this call.
         top.kind = ABANDONED
         leave(entry, failed)
-        return bind_thread_as(THREAD, <Binding>top.binding)
+        bind_until_thread_ends(<Binding>top.binding)
+        return 0
     return leave_to_idle(entry, failed)
-
-
-cdef Work new_work(object function):
-    cdef Work work = Work.__new__(Work)
-    work.function, work.inherits = function, len(threads_on) > 0
-    if threads_on:
-        work.ref, work.submitters = current_ref(), get_token()
-    return work
 
 
 cdef bint has_initializer(object pool) except -1:
@@ -144,22 +146,9 @@ cdef bint has_initializer(object pool) except -1:
     return getattr(pool, "_initializer", None) is not None
 
 
-cpdef carry(function, pool):
+def carry(function, pool):
     """Wraps `function` even with no scope, so that the worker drops the last task's context."""
-    if function is None or type(function) is Work:
-        return function
-    cdef Work work = new_work(function)
-    if work.ref is not None:
-        work.has_initializer = has_initializer(pool)
-    return work
-
-
-def carry_steps(function):
-    """As `carry`, but a `with` block that one call leaves open is open again in the next."""
-    cdef Work work = new_work(function)
-    if work.inherits:
-        work.blocks = []
-    return work
+    return function if function is None or type(function) is Work else Work(function, pool)
 
 
 def lend(function):
@@ -167,7 +156,7 @@ def lend(function):
 
     That is how a generator with a `with` in it can run each step on another thread.
     """
-    cdef Work work = new_work(function)
+    cdef Work work = Work(function)
     cdef ThreadState state = thread_state()
     cdef Entry entry
     if not work.inherits or not task_is_followed():

@@ -6,10 +6,10 @@ from cpython.version cimport PY_VERSION_HEX
 from cpython.weakref cimport PyWeakref_NewRef
 
 from threadctx._scope.tokens cimport (
-    ScopeToken, get_token, new_token, set_token, tc_is_entered, tc_task_context,
+    ScopeToken, current_task, get_token, new_token, set_token, tc_is_entered,
 )
 from threadctx._scope.entries cimport (
-    COPIED, IDLE, Entry, Followed, ThreadState, notice_imports, task_is_followed, thread_state,
+    COPIED, IDLE, Entry, Followed, ThreadState, notice_imports, thread_state,
 )
 from threadctx._scope.imports cimport version
 from threadctx._follow.generators cimport bind_new_async_generators, unbind_new_async_generators
@@ -60,9 +60,9 @@ cdef TaskStep begin(ThreadState state):
     cdef TaskStep step = TaskStep.__new__(TaskStep)
     if state.imports_seen != version():  # a greenlet may switch away in the middle of the step
         notice_imports(state)
-    step.context, step.outer, step.mark = <object>tc_task_context(), state.step, state.opened
+    step.context, step.outer, step.mark = <object>current_task(), state.step, state.opened
     step.followed_outside = state.followed
-    state.step, state.followed = step, Followed(True, tc_task_context(), state.opened)
+    state.step, state.followed = step, Followed(True, current_task(), state.opened)
     return step
 
 
@@ -99,7 +99,7 @@ cdef int open_scopes(ThreadState state, TaskStep step) except -1:
         bottom = scopes.entries[-1]
         inherited = None if bottom.token is None else bottom.token.below
     elif inherited is None or state.top is not None and state.top.token is inherited and (
-            state.top.task == tc_task_context()):
+            state.top.task == current_task()):
         return 0
     elif inherited is state.placed_for and state.top is state.placed:
         return 0  # a pool chose this work's GPU, which wins over the submitter's
@@ -154,8 +154,8 @@ cdef int end_those_that_were_left(ThreadState state) except -1:
 
 
 cdef bint is_outside_step(ThreadState state) noexcept:
-    return tc_is_entered(tc_task_context()) and (
-        state.step is None or <void *>(<TaskStep>state.step).context != tc_task_context())
+    return tc_is_entered(current_task()) and (
+        state.step is None or <void *>(<TaskStep>state.step).context != current_task())
 
 
 cdef void on_switch(bint may_have_entered) noexcept:
@@ -180,13 +180,11 @@ cdef class SteppedCallback:
         self.callback = callback
 
     def __call__(self, *args):
-        cdef ThreadState state = thread_state()
-        end_those_that_were_left(state)
-        if not is_outside_step(state):
+        cdef TaskStep step = begin_step_late()
+        if step is None:
             return self.callback(*args)
-        cdef TaskStep step = begin(state)
         try:
-            open_scopes(state, step)
+            open_scopes(thread_state(), step)
             return self.callback(*args)
         finally:
             step.end()
@@ -215,15 +213,11 @@ def scheduling_steps(method, Py_ssize_t at):
     return update_wrapper(schedule, method, updated=())
 
 
-def begin_step_late():
+cpdef TaskStep begin_step_late():
     """A TaskStep for a Context that was entered unseen, or None if there is no such Context."""
     cdef ThreadState state = thread_state()
     end_those_that_were_left(state)
     return begin(state) if is_outside_step(state) else None
-
-
-def is_followed():
-    return task_is_followed()
 
 
 def count_opened():

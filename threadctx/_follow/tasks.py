@@ -14,7 +14,7 @@ from threadctx import _errors as errors
 from threadctx._follow import frames, switching
 from threadctx._patching.import_hook import when_imported
 from threadctx._patching.patches import patch, replace, wrap
-from threadctx._scope import hooks, tokens
+from threadctx._scope import entries, hooks, tokens
 from threadctx._scope.scope import current_binding
 
 _SEES_EVERY_SWITCH = sys.version_info >= (3, 14)
@@ -58,7 +58,7 @@ def follow_running_coroutine(is_async_with: bool) -> None:
         # On other loops the next Context.run ends the step, before anything else can see it.
         if not _SEES_EVERY_SWITCH and (is_compiled or sys.version_info >= (3, 12)):
             frames.when_it_stops(_root(stack, asyncio, loop), stack, lambda pauses: step.end())
-    elif not switching.is_followed():
+    elif not entries.task_is_followed():
         if is_async_with:
             raise errors.ScopeError(errors.TASK_NOT_FOLLOWED)
         refuse = partial(_refuse_to_pause, switching.count_opened())

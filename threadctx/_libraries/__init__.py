@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from importlib import import_module
+from typing import Any
 
 from threadctx._patching.import_hook import when_imported
 from threadctx._scope import hooks
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
 
 # A library's module, and its adapter. Scopes enter them in this order.
 _ADAPTERS = {

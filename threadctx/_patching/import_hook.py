@@ -9,15 +9,12 @@ from __future__ import annotations
 import importlib.util
 import sys
 from _thread import allocate_lock
+from collections.abc import Callable
 from functools import partial
+from importlib.machinery import ModuleSpec
+from typing import Any
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from importlib.machinery import ModuleSpec
-    from typing import Any
-
-    Runner = Callable[[Callable[[], None]], object]
+Runner = Callable[[Callable[[], None]], object]
 
 _runners: dict[str, list[Runner]] = {}
 _first_time = allocate_lock()  # taken once, and never released

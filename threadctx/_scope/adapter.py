@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from typing import Any
 
 from threadctx._errors import ThreadCtxError
-from threadctx._scope.scope import gpu_context
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Collection
-    from contextlib import AbstractContextManager
-    from typing import Any
-
-    from threadctx._scope.scope import Binding
+from threadctx._scope.scope import Binding, gpu_context
 
 NOT_STARTED = "not started"
 

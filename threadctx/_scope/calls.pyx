@@ -12,7 +12,7 @@ cdef inline object call(function, tuple args, dict kwargs):
     return function(*args) if kwargs is None else function(*args, **kwargs)
 
 
-cpdef call_bound(Binding binding, function, tuple args, dict kwargs):
+def call_bound(Binding binding, function, tuple args, dict kwargs):
     cdef Entry entry = open_entry(binding, binding._ref, CALL)
     try:
         result = call(function, args, kwargs)
@@ -32,9 +32,7 @@ def run_task(where, function, tuple args, dict kwargs=None, ScopeToken submitter
     cdef Binding binding = where if where is None or type(where) is Binding else where.binding
     cdef ThreadState state = thread_state()
     end_idle(state)
-    if binding is None:
-        return run_unbound(function, args, kwargs)
-    cdef Entry entry = open_entry(binding, binding._ref, CALL)
+    cdef Entry entry = None if binding is None else open_entry(binding, binding._ref, CALL)
     state.placed, state.placed_for = entry, submitters
     cdef bint failed = False
     try:
@@ -44,7 +42,10 @@ def run_task(where, function, tuple args, dict kwargs=None, ScopeToken submitter
         raise
     finally:
         state.placed = state.placed_for = None
-        leave_to_idle(entry, failed)
+        if entry is None:
+            report(clear_stack() & ~UNBALANCED, failed)
+        else:
+            leave_to_idle(entry, failed)
 
 
 cdef int end_idle(ThreadState state) except -1:
@@ -59,13 +60,3 @@ cdef int leave_to_idle(Entry entry, bint failed) except -1:
     except Exception:
         pass  # the task destroyed it
     return 0
-
-
-cdef object run_unbound(function, tuple args, dict kwargs):
-    cdef bint failed = True
-    try:
-        result = call(function, args, kwargs)
-        failed = False
-        return result
-    finally:
-        report(clear_stack() & ~UNBALANCED, failed)

@@ -3,6 +3,7 @@ cimport cython
 from threadctx._scope.tokens cimport ScopeToken
 from threadctx._driver.cuda_api cimport CUcontext
 from threadctx._scope.contexts cimport ContextRef
+from threadctx._scope.library_hooks cimport LibraryHook
 
 cdef enum Kind:
     BLOCK      # a `with` block, which its Binding must find again
@@ -39,8 +40,7 @@ cdef class Entry:
     cdef ScopeToken last_token  # reused on resuming, so that copies of it still match
     cdef tuple variables  # the Context's before and after `token` was set; see interpreter.h
     cdef tuple hooks
-    cdef Py_ssize_t entered  # how many of `hooks` have been entered
-    cdef object saved
+    cdef tuple entered  # the last hook entered, what it saved, and the `entered` before; or None
 
 # The coroutine that is running, if its scopes will pause with it.
 cdef struct Followed:
@@ -73,12 +73,12 @@ cdef ThreadState thread_state()
 cdef Entry top_entry()
 cdef bint in_green_thread() except -1
 cdef bint is_ours(Entry entry) except -1
-cdef bint task_is_followed() noexcept
-cdef void *current_task() noexcept
+cpdef bint task_is_followed() noexcept
 cdef int notice_imports(ThreadState state) except -1
 cdef Entry open_entry(object binding, ContextRef ref, Kind kind)
 cdef int reopen_entry(Entry entry) except -1
 cdef int carry(Entry entry) except -1
+cdef int enter_hook(Entry entry, LibraryHook hook) except -1
 cdef int close_top(ThreadState state) except -1
 cdef int close_through(Entry entry) except -1
 cdef int clear_stack() except -1

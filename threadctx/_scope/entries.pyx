@@ -5,12 +5,11 @@ from cpython.ref cimport PyObject
 from libc.stdint cimport uintptr_t
 
 from threadctx._scope.tokens cimport (
-    get_token, is_carrying, new_token, set_token, tc_restore_variables, tc_task_context,
-    tc_variables,
+    current_task, get_token, is_carrying, new_token, set_token, tc_restore_variables, tc_variables,
 )
 from threadctx._driver.cuda_api cimport api, get_current, peek, push, set_current
 from threadctx._driver.repair cimport pop_to, rebuild_stack
-from threadctx._scope.library_hooks cimport LibraryHook, drop_exit_guard
+from threadctx._scope.library_hooks cimport drop_exit_guard
 from threadctx._scope.imports cimport version
 
 import atexit
@@ -81,12 +80,7 @@ cdef Entry top_entry():
     return (<ThreadState>tc_this_thread).top if tc_this_thread != NULL else None
 
 
-cdef void *current_task() noexcept:
-    """An identity for the running task or greenlet, several of which share a thread."""
-    return tc_task_context()
-
-
-cdef bint task_is_followed() noexcept:
+cpdef bint task_is_followed() noexcept:
     if tc_this_thread == NULL:
         return False
     cdef Followed followed = (<ThreadState>tc_this_thread).followed
@@ -164,24 +158,24 @@ cdef int carry(Entry entry) except -1:
 
 
 cdef int enter_libraries(Entry entry, tuple libraries) except -1:
-    cdef CUcontext context = entry.ref.context
-    cdef bint entered_all = False
     entry.hooks = libraries
     try:
         for hook in libraries:
-            saved = (<LibraryHook>hook).enter(context, entry.previous)
-            # A chain of pairs, newest first. The usual single hook needs none.
-            entry.saved = (saved, entry.saved) if entry.entered else saved
-            entry.entered += 1
-        if context != NULL and not entry.ref.primary:  # a hook's cudaSetDevice has evicted it
-            set_current(context)
-        entered_all = True
-    finally:
-        if not entered_all:
-            try:
-                close_through(entry)
-            except Exception:
-                pass  # the first error wins
+            enter_hook(entry, <LibraryHook>hook)
+        if entry.ref.context != NULL and not entry.ref.primary:
+            set_current(entry.ref.context)  # a hook's cudaSetDevice has evicted it
+    except BaseException:
+        try:
+            close_through(entry)
+        except Exception:
+            pass  # the first error wins
+        raise
+    return 0
+
+
+cdef int enter_hook(Entry entry, LibraryHook hook) except -1:
+    saved = hook.enter(entry.ref.context, entry.previous)
+    entry.entered = hook, saved, entry.entered
     return 0
 
 
@@ -190,26 +184,23 @@ cdef int close_top(ThreadState state) except -1:
     cdef Entry entry = state.top
     cdef int faults = 0
     set_top(state, entry.below)
-    entry.is_open = False
+    entry.is_open, entry.hooks = False, None
     if entry.token is not None:
         put_token_back(state, entry)
-    if entry.ref.context == NULL and not entry.entered or entry.generation != api.generation:
+    if entry.generation != api.generation:
         entry.below = None
         return 0
     error = None
-    while entry.entered:
-        entry.entered -= 1
+    while entry.entered is not None:
+        hook, saved, entry.entered = entry.entered
         try:
-            saved = entry.saved
-            if entry.entered:
-                saved, entry.saved = <tuple>saved
-            if (<LibraryHook>entry.hooks[entry.entered]).leave(saved):
+            if (<LibraryHook>hook).leave(saved):
                 faults = UNBALANCED
         except BaseException as raised:
             error = raised if error is None else error
-    entry.hooks = entry.saved = None
-    if entry.ref.context != NULL:
-        faults |= pop_slot(entry)
+    cdef CUcontext popped = NULL
+    if entry.ref.context != NULL and not pop_to(entry.previous, &popped):
+        faults |= repair(popped, entry.ref.context, contexts_below(entry))
     entry.below = None
     if error is not None:
         raise error
@@ -226,13 +217,6 @@ cdef int put_token_back(ThreadState state, Entry entry) except -1:
         if is_unchanged:
             tc_restore_variables(variables[0])
     entry.token = None
-    return 0
-
-
-cdef inline int pop_slot(Entry entry) except -1:
-    cdef CUcontext popped = NULL
-    if not pop_to(entry.previous, &popped):
-        return repair(popped, entry.ref.context, contexts_below(entry))
     return 0
 
 
@@ -279,26 +263,20 @@ cdef int close_through(Entry entry) except -1:
     return faults
 
 
-cdef int close_all() except -1:
-    cdef Entry bottom = top_entry()
-    if bottom is None:
-        return 0
-    while bottom.below is not None:
-        bottom = bottom.below
-    return close_through(bottom)
+cdef int close_all(bint keep_shared=False) except -1:
+    cdef Entry entry = top_entry()
+    cdef Entry bottom = None
+    while entry is not None and not (keep_shared and entry.shared):
+        bottom, entry = entry, entry.below
+    return 0 if bottom is None else close_through(bottom)
 
 
 cdef int clear_stack() except -1:
     """Closes all scopes and pops all contexts. A green thread keeps those of its real thread."""
-    cdef Entry bottom = top_entry()
-    if bottom is None and peek() == NULL:
+    if top_entry() is None and peek() == NULL:
         return 0
     if in_green_thread():
-        if bottom is None or bottom.shared:
-            return 0
-        while bottom.below is not None and not bottom.below.shared:
-            bottom = bottom.below
-        return close_through(bottom)
+        return close_all(keep_shared=True)
     cdef int faults = close_all()
     if peek() != NULL:
         repair(NULL, NULL, [])

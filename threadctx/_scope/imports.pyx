@@ -29,13 +29,13 @@ modules, changes = sys.modules, 1
 tc_count_changes(modules, &changes)
 
 # Until the adapters are loaded, anything may have been imported. This name always is.
-cdef tuple watched = (("threadctx", None),)
+cdef object watched = (("threadctx", None),)
 cdef tuple found = ()
 cdef unsigned long long found_at = 0
 
 
-def watch(tuple libraries):
-    """Each of `libraries` is a pair that begins with a module's name."""
+def watch(dict libraries):
+    """Each key is a pair that begins with a module's name. Call this again after adding one."""
     global watched, changes
     with cython.critical_section(modules):
         watched = libraries
@@ -43,16 +43,12 @@ def watch(tuple libraries):
 
 
 cpdef tuple imported_libraries():
-    """Those of the watched pairs whose module is in sys.modules."""
+    """The watched pairs whose module is in sys.modules: one object, until either changes."""
     global found, found_at
     # A watcher is told before the dict changes, under the dict's lock.
     with cython.critical_section(modules):
         if found_at != version():
             now = version()
-            found = tuple([pair for pair in watched if modules.get(pair[0]) is not None])
+            found = tuple([pair for pair in tuple(watched) if modules.get(pair[0]) is not None])
             found_at = now
         return found
-
-
-def imports_version():
-    return version()

@@ -11,13 +11,12 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from threadctx._scope.adapter import Adapter
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
-    from typing import Any
 
 _GROUP = "threadctx.adapters"
 

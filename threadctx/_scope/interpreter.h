@@ -33,6 +33,8 @@ static inline void tc_restore_variables(PyObject *variables) {
     Py_SETREF(((ContextLayout *)tc_task_context())->variables, variables);
 }
 
+#define tc_async_generator_finalizer() (&PyThreadState_Get()->async_gen_finalizer)
+
 /* Each running generator or coroutine adds to the thread's stack of handled exceptions. */
 #define tc_in_generator() (PyThreadState_Get()->exc_info->previous_item != NULL)
 

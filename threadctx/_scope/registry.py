@@ -4,27 +4,26 @@ from __future__ import annotations
 
 import sys
 from _thread import allocate_lock
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
+from threadctx._driver import cuda_api
 from threadctx._driver.streams import Stream
 from threadctx._errors import ThreadCtxError
 from threadctx._patching.import_hook import after_import, is_imported
-from threadctx._scope import choices, hooks, imports, installed_adapters
+from threadctx._scope import entries, hooks, imports, installed_adapters
 from threadctx._scope.adapter import Adapter, device_name, failure
+from threadctx._scope.contexts import ContextRef
 from threadctx._scope.library_hooks import LibraryHook, WithBlock
-from threadctx._scope.scope import binding_of, drivers_ref
+from threadctx._scope.scope import binding_of, drivers_ref, gpu_context
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
+_Key = tuple[str, Callable[[Any], Adapter]]  # a module's name, and what makes its adapter
 
-    from threadctx._scope.contexts import ContextRef
-
-_built_in = hooks.built_in_adapters
-# A module's name and what makes its adapter -> the adapter, once it is made.
-_adapters: dict[tuple[str, Callable[[Any], Adapter]], list[Adapter]] = {}
-_active: tuple[int, list[Adapter]] = 0, []  # the version of the imports, and the answer for it
+_NO_GPU = ContextRef("cpu")
+_registered = dict.fromkeys([*hooks.built_in_adapters.items(), *installed_adapters.installed()])
+_made: dict[_Key, Adapter] = {}
+_active: tuple[tuple[_Key, ...], list[Adapter]] = (), []  # imported libraries, and their adapters
 _first_time = allocate_lock()  # taken once, and never released
 
 
@@ -52,59 +51,39 @@ def register(module_name: str, adapter_class: type[Adapter]) -> None:
             "register() takes a subclass of threadctx.adapters.Adapter (the class, not an "
             f"instance), not {adapter_class!r}."
         )
-    _add(module_name.strip(), adapter_class)
+    key = module_name.strip(), adapter_class
+    if key not in _registered and _first_time.locked():
+        after_import(key[0], partial(_take_up, key))
+    _registered[key] = None
+    imports.watch(_registered)
 
 
-def _add(module_name: str, source: Callable[[Any], Adapter]) -> None:
-    if (module_name, source) not in _adapters and _first_time.locked():
-        _take_up_on_import(module_name, source)
-    _adapters.setdefault((module_name, source), [])
-    count = 0
-    while count != len(_adapters):  # another thread may be registering too
-        count = len(keys := tuple(_adapters))
-        imports.watch(keys)
-
-
-def _adapter(module_name: str, source: Callable[[Any], Adapter]) -> Adapter | None:
-    """None while the library is still being imported."""
-    made = _adapters[module_name, source]
-    if not made:
-        if not is_imported(sys.modules.get(module_name)):
-            return None
-        _make(module_name, source)
-    return made[0]  # the first, if threads raced
-
-
-def _make(module_name: str, source: Callable[[Any], Adapter]) -> None:
+def _adapter(key: _Key) -> Adapter:
+    name, source = key
     try:
-        _adapters[module_name, source].append(source(sys.modules[module_name]))
+        return _made[key] if key in _made else _made.setdefault(key, source(sys.modules[name]))
     except Exception as error:
         if not isinstance(source, type):
             raise
-        raise failure(source, f"being made for {module_name}", error) from error
-
-
-def _survey() -> tuple[list[tuple[str, Adapter]], bool]:
-    """The adapters of the imported libraries, and whether all of those have finished importing."""
-    imported = [key for key in list(_adapters) if sys.modules.get(key[0]) is not None]
-    ready = [(key[0], adapter) for key in imported if (adapter := _adapter(*key)) is not None]
-    return ready, len(ready) == len(imported)
+        raise failure(source, f"being made for {name}", error) from error
 
 
 def by_module() -> list[tuple[str, Adapter]]:
-    return _survey()[0]
+    """The adapters of the libraries that have finished importing, with their modules' names."""
+    return [
+        (key[0], _adapter(key))
+        for key in imports.imported_libraries()
+        if key in _made or is_imported(sys.modules.get(key[0]))
+    ]
 
 
 def active() -> list[Adapter]:
-    """The adapters of the libraries that have finished importing."""
     global _active
-    version, (known_at, known) = imports.imports_version(), _active
-    if version == known_at:
-        return known
-    ready, complete = _survey()
-    adapters = [adapter for _, adapter in ready]
-    if complete:
-        _active = version, adapters
+    imported, (known_for, adapters) = imports.imported_libraries(), _active
+    if imported is not known_for:
+        adapters = [adapter for _, adapter in by_module()]
+        if len(adapters) == len(imported):
+            _active = imported, adapters
     return adapters
 
 
@@ -115,10 +94,11 @@ def current_streams() -> list[Stream]:
 
 
 def hooks_for(ref: ContextRef) -> tuple[tuple[LibraryHook, ...], bool]:
+    """The hooks of a scope, and whether every library has finished importing."""
     prepare()
-    ready, complete = _survey()
-    made = (_hook(adapter, ref) for _, adapter in ready)
-    return tuple(hook for hook in made if hook is not None), complete
+    adapters = active()
+    made = tuple(filter(None, (_hook(adapter, ref) for adapter in adapters)))
+    return made, len(adapters) == len(imports.imported_libraries())
 
 
 def _hook(adapter: Adapter, ref: ContextRef) -> LibraryHook | None:
@@ -141,48 +121,57 @@ def _hook(adapter: Adapter, ref: ContextRef) -> LibraryHook | None:
 def prepare() -> None:
     """Makes the lasting changes to the libraries that are imported, and to others as they are."""
     if not sys.is_finalizing() and _first_time.acquire(blocking=False):
-        for key in list(_adapters):
-            _take_up_on_import(*key)
+        for key in list(_registered):
+            after_import(key[0], partial(_take_up, key))
         hooks.reach_hosts("event loops")
         hooks.watch_library_imports()
     for adapter in active():
         adapter.prepare()
 
 
-def _take_up_on_import(module_name: str, source: Callable[[Any], Adapter]) -> None:
-    def take_up() -> None:
-        try:
-            _take_up(module_name, source)
-        except ThreadCtxError:
-            if not isinstance(source, type):  # a program's own adapter fails its next scope instead
-                raise
-
-    after_import(module_name, take_up)
-
-
-def _take_up(module_name: str, source: Callable[[Any], Adapter]) -> None:
+def _take_up(key: _Key) -> None:
     """Prepares a library as soon as it is imported, since no later scope may be entered."""
-    made = _adapters[module_name, source]
-    if not made:
-        _make(module_name, source)
-    made[0].prepare()
-    if not made[0].follows_context:
-        from threadctx._scope.late_imports import join_open_scopes
+    try:
+        adapter = _adapter(key)
+        adapter.prepare()
+        if not adapter.follows_context:
+            from threadctx._scope.late_imports import join_open_scopes
 
-        join_open_scopes(made[0], module_name, partial(_hook, made[0]))
+            join_open_scopes(adapter, key[0], partial(_hook, adapter))
+    except ThreadCtxError:
+        if not isinstance(key[1], type):  # a program's own adapter fails its next scope instead
+            raise
 
 
 def built_in(module_name: str) -> Any:
     """The adapter of a library that has been imported, though its package may not have finished."""
-    if not (made := _adapters[module_name, _built_in[module_name]]):
-        _take_up(module_name, _built_in[module_name])
-    return made[0]
+    if (key := (module_name, hooks.built_in_adapters[module_name])) not in _made:
+        _take_up(key)
+    return _made[key]
+
+
+def ref_for(target: object) -> ContextRef:
+    """For what an adapter's `as_target` gives."""
+    return target if isinstance(target, ContextRef) else gpu_context(target)._ref
 
 
 def captured() -> ContextRef | None:
-    preferred, on_cpu = choices.chosen(active())
-    ref = preferred or drivers_ref()
-    return choices.with_libraries_on_cpu(ref, on_cpu) if on_cpu else ref
+    """A device that a library has chosen for this thread comes before the driver's context."""
+    preferred, on_cpu = None, []
+    for adapter in active():
+        device = adapter.current_device()
+        if device is None:
+            continue
+        if hasattr(device, "__index__"):
+            # If it only repeats what the scope told it, the driver knows better.
+            if device not in (entries.bound_device(), cuda_api.get_device()):
+                preferred = preferred or ref_for(device)
+        elif (ref := ref_for(device).peek()).index < 0:
+            on_cpu.append((adapter, device))
+        else:
+            preferred = preferred or ref
+    preferred = preferred or drivers_ref()
+    return (preferred or _NO_GPU).with_on_cpu(tuple(on_cpu)) if on_cpu else preferred
 
 
 def _before_emptying_stack() -> None:
@@ -192,5 +181,4 @@ def _before_emptying_stack() -> None:
 
 hooks.captured_context, hooks.library_hooks_for = captured, hooks_for
 hooks.before_emptying_stack = _before_emptying_stack
-for _pair in (*_built_in.items(), *installed_adapters.installed()):
-    _add(*_pair)
+imports.watch(_registered)

@@ -1,6 +1,6 @@
 cimport cython
 
-from threadctx._scope.entries cimport Entry, Kind
+from threadctx._scope.entries cimport Entry
 from threadctx._scope.contexts cimport ContextRef
 
 @cython.final
@@ -10,9 +10,9 @@ cdef class Binding:
     cdef bint is_captured
     cdef object __weakref__
 
-cdef Binding bind(ContextRef ref)
+cpdef Binding binding_of(ContextRef ref)
 cdef ContextRef current_ref()
 cdef Entry open_block(Binding binding)
-cdef int bind_thread_as(Kind kind, Binding binding) except -1
+cpdef bind_until_thread_ends(Binding binding, bint inherited=*)
 cdef int leave(Entry entry, bint body_raised) except -1
 cdef int report(int faults, bint body_raised) except -1

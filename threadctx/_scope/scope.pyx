@@ -6,12 +6,14 @@ from cpython.object cimport PyObject, PyTypeObject
 from cpython.type cimport PyType_Modified
 from libc.stdint cimport uintptr_t
 
-from threadctx._scope.tokens cimport ScopeToken, get_token, is_carrying, set_token, tc_in_generator
+from threadctx._scope.tokens cimport (
+    ScopeToken, current_task, get_token, is_carrying, set_token, tc_in_generator,
+)
 from threadctx._driver.cuda_api cimport CUcontext, ensure_ready, peek, pop, push
 from threadctx._scope.entries cimport (
     ABANDONED, BLOCK, BOUND_INSIDE, CALL, COPIED, INHERITED, THREAD, LEFT_OPEN, UNBALANCED, Entry,
-    Kind, ThreadState, carry, close_through, current_task, in_green_thread, is_ours, open_entry,
-    task_is_followed, thread_state, top_entry,
+    Kind, ThreadState, carry, close_through, in_green_thread, is_ours, open_entry, task_is_followed,
+    thread_state, top_entry,
 )
 from threadctx._scope.contexts cimport ContextRef, ref_of
 from threadctx._scope.imports cimport imported_libraries, version
@@ -201,7 +203,7 @@ if TC_WITH_CAN_SKIP_EXIT:
 (<PyTypeObject *>Binding).tp_name = "threadctx.Binding"  # where its __module__ comes from
 
 
-cdef Binding bind(ContextRef ref):
+cpdef Binding binding_of(ContextRef ref):
     # Each Binding is a new object, because a `with` block finds its entry by that identity.
     cdef Binding binding = Binding.__new__(Binding)
     binding._ref = ref
@@ -312,13 +314,13 @@ def gpu_context(target):
     if is_called_by_pool():
         hooks.bind_if_initializer(gpu_context, target)
     if type(target) is not str and type(target) is not int:
-        return target if type(target) is Binding else bind(hooks.parse_target(target))
+        return target if type(target) is Binding else binding_of(hooks.parse_target(target))
     ref = parsed.get(target)
     if ref is None:
         ref = hooks.parse_target(target)
         if len(parsed) < MAX_PARSED:
             parsed[target] = ref
-    return bind(<ContextRef>ref)
+    return binding_of(<ContextRef>ref)
 
 
 def current_binding():
@@ -326,7 +328,7 @@ def current_binding():
     cdef ContextRef ref = current_ref()
     if ref is None:
         return None
-    cdef Binding binding = bind(ref)
+    cdef Binding binding = binding_of(ref)
     binding.is_captured = True
     return binding
 
@@ -347,10 +349,6 @@ cpdef ContextRef drivers_ref():
         return None
     ensure_ready()
     return ref_of(context)
-
-
-def binding_of(ContextRef ref not None):
-    return bind(ref)
 
 
 cdef inline bint binds_thread(Entry entry) noexcept:
@@ -378,25 +376,22 @@ cdef bint owns_top_slot(Entry entry) except -1:
     return is_next_to_previous
 
 
-cdef int bind_thread_as(Kind kind, Binding binding) except -1:
+cpdef bind_until_thread_ends(Binding binding, bint inherited=False):
+    cdef Kind kind = INHERITED if inherited else THREAD
     cdef Entry top = top_entry()
     cdef bint has_context = binding._ref.activate().context != NULL
     # Replace the last one, so that binding for each request does not grow the stack.
     if not binds_thread(top) or not is_ours(top) or not owns_top_slot(top):
-        return open_for_thread(kind, binding, binding._ref)
-    if not has_context and top.ref.context != NULL:
+        open_for_thread(kind, binding, binding._ref)
+    elif not has_context and top.ref.context != NULL:
         top.kind = kind
-        return 0
-    close_through(top)
-    try:
-        return open_for_thread(kind, binding, binding._ref)
-    except BaseException:
-        open_for_thread(top.kind, top.binding, top.ref)
-        raise
-
-
-def bind_until_thread_ends(Binding binding, bint inherited=False):
-    bind_thread_as(INHERITED if inherited else THREAD, binding)
+    else:
+        close_through(top)
+        try:
+            open_for_thread(kind, binding, binding._ref)
+        except BaseException:
+            open_for_thread(top.kind, top.binding, top.ref)
+            raise
 
 
 def end_thread_binding():

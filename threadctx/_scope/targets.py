@@ -20,7 +20,6 @@ from threadctx._driver import cuda_api
 from threadctx._driver.devices import Device, devices, unknown_device
 from threadctx._errors import DeviceError
 from threadctx._scope import hooks, registry
-from threadctx._scope.choices import ref_for
 from threadctx._scope.contexts import ContextRef, for_context, for_device
 from threadctx._scope.scope import Binding, gpu_context
 
@@ -44,9 +43,8 @@ def parse(target: Any) -> ContextRef:
     if isinstance(target, Device):
         return _parse_text(target.uuid)
     for adapter in registry.active():
-        known = adapter.as_target(target)
-        if known is not None:
-            return ref_for(known)
+        if (known := adapter.as_target(target)) is not None:
+            return registry.ref_for(known)
     if type(target).__name__ not in ("bool", "bool_"):
         try:
             return _numbered(as_integer(target))
@@ -159,7 +157,7 @@ def _search(text: str, matches: Callable[[Device], bool]) -> ContextRef:
 def _locate_named(name: str, may_initialize: bool) -> ContextRef:
     for adapter in registry.active():
         if (context := adapter.as_target(name)) is not None:
-            return ref_for(context)
+            return registry.ref_for(context)
     raise unknown_device(
         f"{name!r} is neither a GPU nor a context name that Theano has started: "
         f"expected {_SPELLINGS}"

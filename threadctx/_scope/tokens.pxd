@@ -3,7 +3,7 @@ cimport cython
 from threadctx._scope.contexts cimport ContextRef
 
 cdef extern from "interpreter.h":
-    void *tc_task_context()
+    void *current_task "tc_task_context"()  # an identity for the running task or greenlet
     bint tc_is_entered(void *context)
     bint tc_in_generator()
     object tc_variables()
@@ -27,4 +27,4 @@ cdef ScopeToken new_token(object binding, ContextRef ref, ScopeToken below)
 
 cdef inline bint is_carrying() noexcept:
     """Setting a ContextVar costs half as much as a scope, so plain threads leave it alone."""
-    return loops_are_followed and (len(always_carrying) or tc_is_entered(tc_task_context()))
+    return loops_are_followed and (len(always_carrying) or tc_is_entered(current_task()))
