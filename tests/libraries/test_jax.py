@@ -9,7 +9,7 @@ from support import cuda, on_thread
 
 import threadctx
 from threadctx import GpuThreadPoolExecutor, capture, gpu_context
-from threadctx._libraries.jax import deferred
+from threadctx._scope import registry
 
 pytestmark = pytest.mark.jax
 
@@ -137,7 +137,7 @@ def test_a_choice_of_the_cpu_is_carried(gpu):
     cpu = jax.devices("cpu")[0]
 
     def chosen():
-        return deferred.chosen_device(), threadctx.driver.get_device()
+        return registry.built_in("jax").current_device(), threadctx.driver.get_device()
 
     loaded = threadctx.load_once(lambda: on_thread(chosen))
     number = gpu_context(gpu).device

@@ -1,5 +1,6 @@
 """Libraries that are first imported inside a scope, by that thread or by another."""
 
+import contextlib
 import importlib
 import pickle
 import sys
@@ -11,6 +12,7 @@ import pytest
 from support import cuda, program
 
 from threadctx import GpuThreadPoolExecutor, gpu_context, make_initializer
+from threadctx.adapters import Adapter, register
 
 
 def with_pycuda():
@@ -75,6 +77,19 @@ def test_so_do_the_scopes_of_other_threads(name, where):
         imported.set()
         assert sorted(results) == [0, 1, 2]
     assert type(module) is ModuleType
+
+
+@pytest.mark.pycuda
+def test_an_adapter_may_import_another_library_as_its_scope_opens():
+    class Importing(Adapter):
+        def scope(self, device):
+            importlib.import_module("pycuda.driver")
+            return contextlib.nullcontext()
+
+    register("pickle", Importing)
+    with gpu_context(1):
+        assert with_pycuda()[0] == 1
+    assert (cuda.stack(), sys.modules["pycuda.driver"].Context.get_current()) == ([], None)
 
 
 @pytest.mark.pycuda

@@ -14,6 +14,7 @@ from typing import Any, Protocol, TypeVar, cast
 from threadctx._loading import loading_turns
 from threadctx._loading.loading_turns import Attempt, Turn, Waiting
 from threadctx._loading.model_copy import Copy, Place, place_of
+from threadctx._scope.calls import call_bound
 from threadctx._scope.scope import Binding, current_binding
 from threadctx._scope.targets import parse_many
 
@@ -116,7 +117,11 @@ class _Cache:
             if not self._attempts.setdefault(key, Attempt(self.loader)).join(waiting, turn):
                 return []
         try:
-            return self._load_first(place, binding)
+            # Drop dead models first: a destructor might free a new allocation at the same address.
+            self._drop([copy for copy in self._own_copies() if not copy.is_alive()])
+            copy = self._copies[place] = Copy.load(self.loader, binding, skipping=_Cache)
+            self._copies.setdefault(copy.place, copy)  # loading may have given the thread a context
+            return copy.models.copy()
         except Exception as error:  # an interrupt is this thread's alone, so waiters try again
             self._attempts[key].failure = error, error.__traceback__
             raise
@@ -124,13 +129,6 @@ class _Cache:
             with waiting.changed:
                 self._attempts.pop(key).is_over = True
                 waiting.release(turn)
-
-    def _load_first(self, place: Place, binding: Binding | None) -> list[Any]:
-        # Drop dead models first: a destructor might free a new allocation at the same address.
-        self._drop([copy for copy in self._own_copies() if not copy.is_alive()])
-        copy = self._copies[place] = Copy.load(self.loader, binding, skipping=_Cache)
-        self._copies.setdefault(copy.place, copy)  # loading may have given the thread a context
-        return copy.models.copy()
 
     def _own_copies(self) -> list[Copy]:
         places = self._copies.copy().items()
@@ -156,18 +154,15 @@ class _Cache:
 
     def preload(self, devices: object = "all") -> None:
         """Load now on each of `devices`, a list or "all", that has no copy yet."""
-        loads = [binding(self._ensure_loaded) for binding in parse_many(devices)]
-        if self._parallel and len(loads) > 1:
+        gpus = parse_many(devices)
+        if self._parallel and len(gpus) > 1:
             from concurrent.futures import ThreadPoolExecutor
 
-            with ThreadPoolExecutor(len(loads)) as threads:
-                list(threads.map(lambda load: load(), loads))
+            with ThreadPoolExecutor(len(gpus)) as threads:
+                list(threads.map(lambda gpu: call_bound(gpu, self.get, (), {}), gpus))
         else:
-            for load in loads:
-                load()
-
-    def _ensure_loaded(self) -> None:
-        self.get()
+            for gpu in gpus:
+                call_bound(gpu, self.get, (), {})
 
     def reload(self) -> None:
         """Load again on each GPU that has a copy in this process, and then swap them all in.

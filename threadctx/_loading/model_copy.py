@@ -30,10 +30,6 @@ def place_of(binding: Binding | None) -> Place:
     return os.getpid(), ref.index, None if ref.primary else ref.handle, ref.on_cpu
 
 
-def _has_libraries_on_cpu(binding: Binding | None) -> bool:
-    return binding is not None and bool(binding._ref.on_cpu)
-
-
 def _context_of(binding: Binding | None) -> int | None:
     """Its handle, if the context exists. Creates none."""
     if binding is None or binding._ref.index < 0 or not cuda_api.initialized_here():
@@ -58,7 +54,7 @@ class Copy:
         binding = binding or current_binding()  # the loader may have chosen one
         self._context = _context_of(binding)
         self._life = self._context and cuda_api.life_of(self._context)
-        self.binding = binding if self._context or _has_libraries_on_cpu(binding) else None
+        self.binding = binding if self._context or (binding and binding._ref.on_cpu) else None
         self._is_placed, self._skipping = is_placed, skipping
         self.place = place_of(binding)
         gpus = gpus_holding(model, skipping=skipping)
@@ -72,10 +68,10 @@ class Copy:
     @classmethod
     def load(cls, loader: Callable[[], Any], binding: Binding | None, *, skipping: type) -> Copy:
         """`binding` is what capture() names. The search for the model's GPU passes `skipping`."""
-        device = place_of(binding)[1]
+        _, device, _, on_cpu = place_of(binding)
         # Outside any scope, GPU 0 is only the libraries' default.
         is_placed = device > 0 or (device == 0 and entries.is_bound())
-        if is_placed or _context_of(binding) or (device < 0 and _has_libraries_on_cpu(binding)):
+        if is_placed or _context_of(binding) or (device < 0 and on_cpu):
             return _run_in(binding, cls, loader, binding, is_placed, skipping)
         return cls(loader, binding if device >= 0 else None, False, skipping)
 
