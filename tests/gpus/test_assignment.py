@@ -3,19 +3,15 @@ from collections import Counter
 import pytest
 
 from threadctx import Device, DriverError, gpu_context
-from threadctx._gpus import health
+from threadctx._gpus import health, workers
 from threadctx._gpus.assignment import LeastBusy
-from threadctx._gpus.workers import WorkerGpus
 
 A, B, C = (Device(index, "GPU", f"GPU-{index}", "", 1) for index in range(3))
 ERROR = DriverError("It is busy.", 46, "CUDA_ERROR_DEVICE_UNAVAILABLE", "cuDevicePrimaryCtxRetain")
 
 
 def chosen(gpus, size, held):
-    workers = WorkerGpus(gpus)
-    if claim := workers.take(size, held):
-        workers.release(claim)
-    return claim and claim.gpu
+    return next(iter(workers.least_held(workers.open_to_another(gpus, held, size), held)), None)
 
 
 @pytest.fixture(autouse=True)
@@ -41,22 +37,16 @@ def test_a_gpu_that_is_listed_twice_gets_twice_the_workers():
 
 
 def test_a_released_gpu_goes_to_the_next_worker_unless_it_failed():
-    workers = WorkerGpus([A, B, C])
-    claims = [workers.take(3) for _ in range(3)]
-    assert [claim.gpu for claim in claims] == [A, B, C]
-    workers.release(claims[1])
-    again = workers.take(3)
-    assert (claims[1].is_held, again.gpu) == (False, B)
-    workers.release(again, ERROR)
-    assert (workers.take(3), list(health.failures)) == (None, [1])
-    workers.release(claims[0]), workers.release(claims[2])
+    assert [chosen([A, B, C], 3, held) for held in ([], [A], [A, B], [A, C])] == [A, B, C, B]
+    health.set_aside(1, ERROR)
+    assert chosen([A, B, C], 3, [A, C]) is None
 
 
 def test_which_gpus_can_lose_a_worker():
-    assert WorkerGpus([A, B, C]).most_held([A, A, B, B, C, *"xxx"], among=[A, B, C]) == {A, B}
-    assert WorkerGpus([A, B, C]).most_held([A, A, A, B, B, C], among=[B, C]) == {B}
-    assert WorkerGpus([A, A, B]).most_held([A] * 4 + [B] * 2, among=[A, B]) == {A}
-    assert WorkerGpus([A, B]).most_held([], among=[]) == set()
+    assert workers.most_held([A, B, C], [A, A, B, B, C, *"xxx"], among=[A, B, C]) == {A, B}
+    assert workers.most_held([A, B, C], [A, A, A, B, B, C], among=[B, C]) == {B}
+    assert workers.most_held([A, A, B], [A] * 4 + [B] * 2, among=[A, B]) == {A}
+    assert workers.most_held([A, B], [], among=[]) == set()
 
 
 def test_a_failing_gpus_share_of_the_workers_stays_empty():

@@ -13,7 +13,7 @@ from support.claimants import Claimants, claims
 
 import threadctx
 from threadctx import ScopeError, borrow_gpu, claim_gpu, devices
-from threadctx._gpus import borrowers, waiting
+from threadctx._gpus import borrowing, waiting
 from threadctx.adapters import Adapter, register
 from threadctx.driver import get_device
 
@@ -189,7 +189,7 @@ def test_threads_are_served_in_order_and_at_once(no_polling):
                 pool.submit(work, name)
                 wait_until(lambda name=name: len(set(no_polling)) > name)
         work("again")
-    assert (order, borrowers._line) == ([*range(6), "again"], [])
+    assert (order, borrowing._line) == ([*range(6), "again"], [])
 
 
 @pytest.mark.loops

@@ -1,4 +1,5 @@
 import ctypes
+import dataclasses
 import os
 import subprocess
 import sys
@@ -48,8 +49,8 @@ def test_sizes():
 def test_without_nvidias_package(monkeypatch):
     monkeypatch.setitem(sys.modules, "pynvml", None)
     with pytest.raises(ThreadCtxError, match="pip install nvidia-ml-py"):
-        free_memory.Meter(is_needed=True).free([STRANGER])
-    assert free_memory.Meter().free([STRANGER]) == {}
+        free_memory.Meter().free([STRANGER])
+    assert free_memory.for_ties([STRANGER, dataclasses.replace(STRANGER, index=1)]) == {}
 
 
 @pytest.mark.pynvml
@@ -77,7 +78,7 @@ def test_a_claim_waits_for_memory(use, caplog):
 @pytest.mark.simulated_gpus(1)
 def test_nvmls_errors_are_explained(use):
     with pytest.raises(ThreadCtxError, match=r"\(Not Found\).*nvidia-smi"):
-        free_memory.Meter(is_needed=True).free([STRANGER])
+        free_memory.Meter().free([STRANGER])
 
 
 @pytest.mark.pynvml

@@ -33,13 +33,13 @@ def take_alone(gpu):
 def test_a_gpu_that_is_listed_twice_takes_twice_the_claims():
     taken = [claiming.take([A, A, B], pid) for pid in range(1, 10)]
     assert Counter(claiming.claimed([A, B])) == {A: 6, B: 3}
-    next(claim for claim in taken if claim.gpu == B).release()
+    next(claim for claim in taken if claim.gpu == B).close()
     assert claiming.take([A, A, B]).gpu == B
 
 
 def test_a_forked_child_neither_keeps_nor_ends_its_parents_claim(claims_folder):
     claim = take_alone(A)
-    assert in_fork(lambda: (claim.is_held, claim.release())) == (False, None)
+    assert in_fork(lambda: (claim.is_open, claim.close())) == (False, None)
     os.listdir(claims_folder)  # closing any descriptor would end a lock of the older kind
     assert claiming.claimed([A]) == [A]
     reader, writer = os.pipe()
@@ -48,7 +48,7 @@ def test_a_forked_child_neither_keeps_nor_ends_its_parents_claim(claims_folder):
         signal.pause()
     try:
         os.read(reader, 1)
-        claim.release()
+        claim.close()
         assert claiming.claimed([A]) == []
     finally:
         os.kill(child, signal.SIGKILL)

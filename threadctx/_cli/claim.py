@@ -37,7 +37,7 @@ def run_on_a_gpu(command: list[str], options: argparse.Namespace) -> NoReturn:
     try:
         claim = waiting.wait_for(children.gpus_of(options.devices), terms, probing.gives_context)
         children.apply(children.edits_for(claim.gpus, env, options.numbers), env)
-        _keep_while_this_lives(claim.ledger.inheritable_copies())
+        _keep_while_this_lives(claim.inheritable_copies())
     except (OSError, ThreadCtxError) as error:
         status = _TIMED_OUT if isinstance(error, TimeoutError) else _FAILED
         parser.exit(status, f"{parser.prog}: {error}\n")

@@ -37,8 +37,8 @@ class _HandleCounter(ForkingPickler):
         return NotImplemented
 
 
-class Repeatable:
-    """One broadcast. It counts once it has succeeded in any worker."""
+class Broadcast:
+    """It counts once it has succeeded in any worker."""
 
     def __init__(self, call: Invocation, workers: int) -> None:
         (counter := _HandleCounter(stream := io.BytesIO())).dump(call)
@@ -66,11 +66,11 @@ class BroadcastLog:
     """Any call may build on the earlier ones, so it keeps them all or none."""
 
     def __init__(self) -> None:
-        self._kept: list[Repeatable] = []
+        self._kept: list[Broadcast] = []
         self._equal: dict[bytes, bytes] = {}
         self._size = 0
 
-    def add(self, broadcast: Repeatable) -> None:
+    def add(self, broadcast: Broadcast) -> None:
         if isinstance(call := broadcast.call, bytes) and call in self._equal:
             broadcast.call, broadcast.size = self._equal[call], 0
         elif isinstance(call, bytes):

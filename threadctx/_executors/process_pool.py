@@ -8,14 +8,14 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ProcessPoolExecutor
-from multiprocessing import spawn
+from functools import partial
 from multiprocessing.context import BaseContext
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from threadctx._callbacks import GuardedFuture
 from threadctx._errors import ThreadCtxError
-from threadctx._executors.broadcasts import Repeatable
-from threadctx._executors.supervisor import Broadcast, Task, WorkerSupervisor
+from threadctx._executors.broadcasts import Broadcast
+from threadctx._executors.supervisor import Task, WorkerSupervisor
 from threadctx._gpus import children
 from threadctx._gpus.initializer import check_for_our_pools
 
@@ -77,7 +77,7 @@ class GpuProcessPoolExecutor(ProcessPoolExecutor):
         if self._max_workers < 1 or (max_tasks_per_child is not None and max_tasks_per_child < 1):
             raise ValueError("max_workers and max_tasks_per_child must be greater than 0")
         # The base class's own machinery is not started: one lost worker breaks all of it.
-        start = None if initializer is None else (initializer, tuple(initargs), dict[str, Any]())
+        start = partial(initializer, *initargs) if initializer is not None else None
         self._supervisor = WorkerSupervisor(
             gpus, self._max_workers, start, max_tasks_per_child, numbers
         )
@@ -91,7 +91,8 @@ class GpuProcessPoolExecutor(ProcessPoolExecutor):
         *args: _Arguments.args,
         **kwargs: _Arguments.kwargs,
     ) -> Future[_Result]:
-        self._add(task := Task(GuardedFuture(self._supervisor.callbacks), (fn, args, kwargs)))
+        task = Task(GuardedFuture(self._supervisor.callbacks), (fn, args, kwargs))
+        self._supervisor.add([task])
         return task.future
 
     def broadcast(
@@ -111,18 +112,16 @@ class GpuProcessPoolExecutor(ProcessPoolExecutor):
 
             concurrent.futures.wait(pool.broadcast(load_weights, path))
         """
-        repeatable = Repeatable((fn, args, kwargs), self._max_workers)
-        pickles, repeatable.pickles = repeatable.pickles, []
-        tasks = [Task(GuardedFuture(self._supervisor.callbacks), call) for call in pickles]
-        for task in tasks:
-            task.future.set_running_or_notify_cancel()
-            Future.add_done_callback(task.future, repeatable.note_outcome)
-        self._add(Broadcast(tasks, repeatable))
+        broadcast = Broadcast((fn, args, kwargs), self._max_workers)
+        log = partial(self._supervisor.broadcasts.add, broadcast)
+        barrier, tasks = threading.Barrier(self._max_workers, action=log), []
+        while broadcast.pickles:  # the log must not keep them
+            future = GuardedFuture[_Result](self._supervisor.callbacks)
+            future.set_running_or_notify_cancel()
+            Future.add_done_callback(future, broadcast.note_outcome)
+            tasks.append(Task(future, broadcast.pickles.pop(), barrier))
+        self._supervisor.add(tasks)
         return [task.future for task in tasks]
-
-    def _add(self, work: Task | Broadcast) -> None:
-        spawn._check_not_importing_main()  # type: ignore[attr-defined]
-        self._supervisor.add(work)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._supervisor.close(wait, cancel_futures)

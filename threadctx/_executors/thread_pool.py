@@ -74,7 +74,8 @@ class GpuThreadPoolExecutor(ThreadPoolExecutor):
         super().__init__(max_workers, thread_name_prefix, self._workers.start)
         if max_workers is None:
             self._max_workers = max(self._max_workers, len(self._bindings))
-        self._compares_gpus = len({gpu._ref for gpu in self._bindings[: self._max_workers]}) > 1
+        if len({gpu._ref for gpu in self._bindings[: self._max_workers]}) > 1:
+            self._workers.outcomes = Outcomes()
 
     def submit(
         self,
@@ -83,19 +84,16 @@ class GpuThreadPoolExecutor(ThreadPoolExecutor):
         *args: _Parameters.args,
         **kwargs: _Parameters.kwargs,
     ) -> Future[_Result]:
-        where: Binding | _Workers | None
-        if self._bindings:
-            where = self._workers
-        elif type(fn) is _Mapped:
+        if type(fn) is _Mapped:
             where, fn = fn.binding, fn.function
         else:
-            where = current_binding()
+            where = None if self._bindings else current_binding()
         scope = get_token()
         task: tuple[Any, ...] = fn, args, kwargs or None, scope
         if self._private_streams:
             order_submission()
             task = run_on_stream, (fn, args, kwargs), None, scope
-        if not self._compares_gpus:
+        if not self._bindings:
             return super().submit(run_task, where, *task)
         futures: list[Future[Any]] = []
         futures.append(future := super().submit(self._workers.run, task, _kind_of(fn), futures))
@@ -148,7 +146,8 @@ class _Workers:
         private_streams: bool,
     ) -> None:
         self._gpus, self._initializer, self._creator = RoundRobin(gpus), initializer, creator
-        self._private_streams, self._outcomes = private_streams, Outcomes()
+        self._private_streams = private_streams
+        self.outcomes: Outcomes | None = None  # if there are several GPUs to compare
         self._own = threading.local()  # made now, in case gevent has patched it since the import
 
     def start(self) -> None:
@@ -166,31 +165,24 @@ class _Workers:
             return None  # each task reports it, and tries again
         return self._initialize(gpu)
 
-    @property
-    def binding(self) -> Binding:
-        own = self._own
-        if (gpu := self._gpus.working(own.assigned, own.current)) is not own.current:
-            self._initialize(gpu)  # what the initializer made belongs to the last GPU
-        return gpu
-
     def run(self, task: tuple[Any, ...], kind: int, futures: list[Future[Any]]) -> Any:
         """Notes how the task fares. `futures` has its future, once submit() has returned."""
         own, started = self._own, time.monotonic()
         gpu = self._gpus.working(own.assigned, own.current)
         try:
             if gpu is not own.current:
-                self._initialize(gpu)
+                self._initialize(gpu)  # what the initializer made belongs to the last GPU
             result = run_task(gpu, *task)
         except Exception as error:
-            if gpu.device is not None:
-                rest = self._outcomes.failed(gpu.device, error, kind)
+            if self.outcomes and gpu.device is not None:
+                rest = self.outcomes.failed(gpu.device, error, kind)
                 if futures:  # as the last callback, the rest holds up this worker and no caller
                     futures.pop().add_done_callback(lambda _: time.sleep(rest))
                 else:
                     time.sleep(rest)
             raise
-        if gpu.device is not None:
-            self._outcomes.succeeded(gpu.device, time.monotonic() - started, kind)
+        if self.outcomes and gpu.device is not None:
+            self.outcomes.succeeded(gpu.device, time.monotonic() - started, kind)
         return result
 
     def _initialize(self, gpu: Binding | None) -> None:

@@ -19,11 +19,13 @@ from multiprocessing.context import SpawnProcess
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+from threadctx._driver import cuda_api
 from threadctx._driver.devices import Device
 from threadctx._driver.listing import PACKAGE_PARENT
 from threadctx._errors import DeviceError, DriverError
 from threadctx._gpus import children, claims
 from threadctx._gpus.children import EnvEdits
+from threadctx._gpus.claiming import Claim
 from threadctx._gpus.sticky_errors import sticky_error
 from threadctx._pickling import ResultOf
 from threadctx._scope.calls import run_task
@@ -42,20 +44,19 @@ class Worker:
 
     def __init__(
         self,
-        gpu: Device,
+        claim: Claim,
         edits: EnvEdits,
-        initializer: Invocation | None,
-        on_start: Callable[[int], None],
+        initializer: Callable[[], object] | None,
         catch_up: Callable[[Callable[[bytes], object]], None],
     ) -> None:
         self._pipe, theirs = multiprocessing.Pipe()
-        self.process = _Process(target=_serve, args=(theirs, gpu, edits, initializer))
+        self.process = _Process(target=_serve, args=(theirs, claim.gpu, initializer))
         self.process.edits = edits
         self.has_sticky_error = False
         with theirs:
             self.process.start()
         try:
-            on_start(self.process.pid or 0)
+            claim.rename(self.process.pid or 0)
             if no_context := self._receive():
                 raise no_context
             try:
@@ -95,17 +96,15 @@ class Worker:
     def stop(self) -> None:
         with self._pipe, contextlib.suppress(OSError):
             self._pipe.send_bytes(b"")
-        self.process.join(
-            5 if self.has_sticky_error else None
-        )  # libraries may hang as they clean up
+        # After a sticky error, libraries may hang as they clean up.
+        self.process.join(5 if self.has_sticky_error else None)
         self.process.kill()
         self.process.join()
         # Its descriptors, which an error's traceback would keep. The public close() races.
         self.process._popen.close()  # type: ignore[attr-defined]
 
 
-def _serve(pipe: Connection, gpu: Device, edits: EnvEdits, initializer: Invocation | None) -> None:
-    children.narrow_this_process(edits)  # again, in case the main script undid it
+def _serve(pipe: Connection, gpu: Device, initializer: Callable[[], object] | None) -> None:
     try:
         binding = children.keeping_own_context(claims.adopt(gpu))
         binding.handle  # noqa: B018
@@ -128,9 +127,9 @@ def _serve(pipe: Connection, gpu: Device, edits: EnvEdits, initializer: Invocati
     return None
 
 
-def _initialize(call: Invocation | None) -> None:
-    if call is not None:
-        call[0](*call[1])
+def _initialize(initializer: Callable[[], object] | None) -> None:
+    if initializer is not None:
+        initializer()
 
 
 def _run_pickled(call: bytes) -> Any:
@@ -159,45 +158,28 @@ def _pickle_error(error: BaseException) -> bytes:
 
 
 class _Process(SpawnProcess):
-    edits: EnvEdits
-
-    @staticmethod
-    def _Popen(process: Any) -> Any:
-        name, process.name = process.name, _NameThatSetsEnvironment(process.name, process.edits)
-        try:
-            return SpawnProcess._Popen(process)
-        finally:
-            process.name = name  # whoever copied that name would set their own environment
-
-
-class _NameThatSetsEnvironment(str):
     """multiprocessing takes no environment, and changing ours would race with other threads.
 
-    But a child unpickles its name before it imports the main script. It does so before it has
-    our sys.path too, so the name sets that before it uses threadctx.
+    But a child unpickles its name before it imports the main script, and again afterwards. So the
+    name's pickle sets the variables, and first sys.path, which the child does not have yet.
 
     It also has the driver read the variables, with no context, because a script that chooses its
     GPUs at the top does so again in each worker.
     """
 
-    _edits: EnvEdits
+    edits: EnvEdits
 
-    def __new__(cls, name: str, edits: EnvEdits) -> _NameThatSetsEnvironment:
-        self = super().__new__(cls, name)
-        self._edits = edits
-        return self
-
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        environ = ResultOf(getattr, ResultOf(importlib.import_module, "os"), "environ")
+    @staticmethod
+    def _Popen(process: Any) -> Any:
+        path = ResultOf(getattr, ResultOf(importlib.import_module, "sys"), "path")
         calls = [
-            ResultOf(operator.methodcaller("pop", name, None), environ)
-            if value is None
-            else ResultOf(operator.setitem, environ, name, value)
-            for name, value in self._edits
+            ResultOf(operator.setitem, path, slice(None), [*sys.path, PACKAGE_PARENT]),
+            ResultOf(children.narrow_this_process, process.edits),
         ]
-        if dict(self._edits)["CUDA_VISIBLE_DEVICES"]:
-            path = ResultOf(getattr, ResultOf(importlib.import_module, "sys"), "path")
-            driver = ResultOf(importlib.import_module, "threadctx._driver.cuda_api")
-            calls.append(ResultOf(operator.setitem, path, slice(None), [*sys.path, PACKAGE_PARENT]))
-            calls.append(ResultOf(operator.methodcaller("initialize_quietly"), driver))
-        return operator.getitem, ([*calls, str(self)], -1)
+        if dict(process.edits)["CUDA_VISIBLE_DEVICES"]:
+            calls.append(ResultOf(cuda_api.initialize_quietly))
+        name, process._name = process.name, ResultOf(operator.getitem, [*calls, process.name], -1)
+        try:
+            return SpawnProcess._Popen(process)
+        finally:
+            process.name = name  # whoever copied that name would set their own environment

@@ -7,7 +7,8 @@ import inspect
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from concurrent import futures
 from contextlib import closing, suppress
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
@@ -15,10 +16,11 @@ from typing import Any, TypeVar, cast
 from threadctx._driver.devices import Device
 from threadctx._errors import DriverError, ScopeError
 from threadctx._follow.tasks import running_loop
-from threadctx._gpus import children, probing
-from threadctx._gpus.borrowers import Borrower, wake_first
+from threadctx._gpus import children
 from threadctx._gpus.claiming import Claim
-from threadctx._gpus.waiting import Terms, Waiter
+from threadctx._gpus.ledger import RANGE
+from threadctx._gpus.probing import gives_context_here
+from threadctx._gpus.waiting import Terms, Waiter, ticket_now
 from threadctx._locks import ForkSafeLock
 from threadctx._scope import registry
 from threadctx._scope.scope import Binding, gpu_context
@@ -33,6 +35,7 @@ _WOULD_BLOCK = (
 
 _lock = ForkSafeLock()
 _loans: set[_Loan] = set()
+_line: list[_Borrower] = []  # in the order that they came
 
 
 class _Blocks(tuple[tuple["_Loan", Binding], ...]):
@@ -86,11 +89,11 @@ class _Loan:
             _loans.discard(self)
             is_last = all(other.claim.gpu != self.claim.gpu for other in _loans.copy())
         try:
-            if is_last and self.claim.is_held and self.claim.gpu != children.CPU:
+            if is_last and self.claim.is_open and self.claim.gpu != children.CPU:
                 _free_caches(self.claim.gpu)
         finally:
-            self.claim.release()
-            wake_first(self.claim.gpus)
+            self.claim.close()
+            _wake_first(self.claim.gpus)
 
 
 def _free_caches(gpu: Device) -> None:
@@ -161,71 +164,89 @@ class Borrowing:
 
     def _outer_loan(self) -> _Loan | None:
         for loan, _ in reversed(_blocks.get()):
-            if loan.claim.is_held and loan.claim.gpu in children.gpus_of(self._devices):
+            if loan.claim.is_open and loan.claim.gpu in children.gpus_of(self._devices):
                 with _lock:
                     if loan.users:
                         loan.users += 1
                         return loan
         return None
 
-    def _waiter(self, borrower: Borrower) -> Waiter:
-        gpus = borrower.gpus = children.gpus_of(self._devices)
-        return Waiter(gpus, self._terms, probing.gives_context_here, ticket=borrower.ticket)
-
     def _wait(self, is_in_coroutine: bool) -> Claim:
-        with closing(Borrower()) as borrower, closing(self._waiter(borrower)) as waiter:
-            while True:
-                sleep = borrower.thread_sleeper()
-                if (claim := waiter.attempt()) is not None:
-                    return claim
-                pause = waiter.pause()
+        with closing(_Borrower(self._devices, self._terms)) as borrower:
+            while (pause := borrower.step()) is not None:
                 if is_in_coroutine or (running_loop() and _is_held_on_this_thread()):
                     raise ScopeError(_WOULD_BLOCK)
-                sleep(pause)
+                futures.wait([borrower.woken], pause)
+            return borrower.claims.pop()
 
     async def _await(self) -> Claim:
         if (loop := running_loop()) is None:
             raise ScopeError("`async with borrow_gpu()` needs asyncio or trio. Use a plain `with`.")
         in_thread = loop.to_thread.run_sync if loop.__name__ == "trio" else loop.to_thread
-        with closing(Borrower()) as borrower:
-            wait = _ThreadedWait(functools.partial(self._waiter, borrower))
-            try:
-                while True:
-                    sleep = borrower.task_sleeper(loop)
-                    if (pause := await in_thread(wait.step)) is None:
-                        return wait.claims.pop()
-                    await sleep(pause)
-            finally:
-                wait.end()
+        with closing(_Borrower(self._devices, self._terms)) as borrower:
+            while (pause := await in_thread(borrower.step)) is not None:
+                await _sleep(loop, borrower.woken, pause)
+            return borrower.claims.pop()
 
 
-class _ThreadedWait:
-    """A Waiter whose steps run on other threads, and may still be running when it is cancelled."""
+class _Borrower:
+    """A place in the line. The ledger keeps the order, and the line only saves waiting for a poll.
 
-    def __init__(self, make: Callable[[], Waiter]) -> None:
-        self._make, self._has_ended = make, False
-        self._busy = threading.Lock()
-        self._waiters: list[Waiter] = []
-        self.claims: list[Claim] = []
+    A task's steps run on other threads, and one may still be running when it is cancelled.
+    """
+
+    def __init__(self, devices: object, terms: Terms) -> None:
+        self._devices, self._terms = devices, terms
+        self._busy, self._has_left = threading.Lock(), False
+        self._waiter: Waiter | None = None
+        self.gpus: Collection[Device] = ()
+        self.claims: list[Claim] = []  # the one that it got, until the caller takes it
+        self.woken: futures.Future[None] = futures.Future()
+        with _lock:
+            self._ticket: int = max(ticket_now(), _line[-1]._ticket + 1 if _line else 0) % RANGE
+            _line.append(self)
 
     def step(self) -> float | None:
+        """The seconds to sleep unless it is woken, or None once it has a claim."""
         try:
             with self._busy:
-                self._waiters = self._waiters or [self._make()]
-                self.claims += filter(None, [self._waiters[0].attempt()])
-                return None if self.claims else self._waiters[0].pause()
+                self.woken = futures.Future()
+                if self._waiter is None:
+                    self.gpus = gpus = children.gpus_of(self._devices)
+                    self._waiter = Waiter(gpus, self._terms, gives_context_here, self._ticket)
+                self.claims += filter(None, [self._waiter.attempt()])
+                return None if self.claims else self._waiter.pause()
         finally:
-            if self._has_ended:
-                self.end()
+            if self._has_left:
+                self.close()
 
-    def end(self) -> None:
-        self._has_ended = True
+    def close(self) -> None:
+        self._has_left = True
+        with _lock, suppress(ValueError):  # it has been closed before, or this is a forked child
+            _line.remove(self)
         if self._busy.acquire(blocking=False):
-            while self.claims:
-                self.claims.pop().release()
-            while self._waiters:
-                self._waiters.pop().close()
+            for held in filter(None, [*self.claims, self._waiter]):
+                held.close()
             self._busy.release()
+        _wake_first(self.gpus)
+
+
+def _wake_first(gpus: Collection[Device]) -> None:
+    line = _line.copy()
+    for gpu in gpus:
+        if first := next((each for each in line if gpu in each.gpus), None):
+            with suppress(futures.InvalidStateError):  # it has been woken already
+                first.woken.set_result(None)
+
+
+async def _sleep(library: Any, woken: futures.Future[None], seconds: float) -> None:
+    if library.__name__ == "asyncio":
+        await library.wait([library.wrap_future(woken)], timeout=seconds)
+        return
+    token = library.lowlevel.current_trio_token()
+    with library.move_on_after(seconds) as sleep:
+        woken.add_done_callback(lambda _: token.run_sync_soon(sleep.cancel))
+        await library.sleep_forever()
 
 
 def _is_held_on_this_thread() -> bool:
@@ -233,4 +254,5 @@ def _is_held_on_this_thread() -> bool:
 
 
 os.register_at_fork(after_in_child=_loans.clear)
+os.register_at_fork(after_in_child=_line.clear)
 borrow_gpu.__module__ = "threadctx"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Mapping, MutableMapping, Sequence
 from typing import Optional
 
 from threadctx._driver import cuda_api
@@ -64,7 +64,7 @@ def gpus_of(targets: object) -> list[Device]:
     return [CPU if index is None else visible[index] for index in indexes]
 
 
-def edits_for(gpus: Sequence[Device], env: Mapping[str, str], numbers: bool = False) -> EnvEdits:
+def edits_for(gpus: Collection[Device], env: Mapping[str, str], numbers: bool = False) -> EnvEdits:
     gpus = list(dict.fromkeys(gpus))  # CUDA shows none if one is named twice
     if gpus == [CPU]:
         gpus = []

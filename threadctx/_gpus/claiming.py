@@ -5,69 +5,59 @@ from __future__ import annotations
 import contextlib
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from threadctx._driver.devices import Device
-from threadctx._gpus import ledger
-from threadctx._gpus.free_memory import Meter
-from threadctx._gpus.ledger import Ledger
+from threadctx._gpus import free_memory, ledger
 from threadctx._gpus.loads import by_load
 
 # `threadctx claim` tells its command which claims are held for it.
 SHARED_VARIABLE = "THREADCTX_CLAIM"
 
 
-class Claim:
-    """Lasts until it is released or its process ends. A forked child does not have it."""
+class Claim(ledger.Ledger):
+    """Lasts until it is closed or its process ends. A forked child does not have it."""
 
-    def __init__(self, gpus: list[Device], ledger: Ledger) -> None:
-        self.gpus, self.gpu, self.ledger = gpus, gpus[0], ledger
+    def __init__(self) -> None:
+        super().__init__()
+        self.gpus: dict[Device, int] = {}  # with its place on each
 
     @property
-    def is_held(self) -> bool:
-        return bool(self.ledger.held)
+    def gpu(self) -> Device:
+        return next(iter(self.gpus))
 
     def rename(self, pid: int) -> None:
         """Shows it as the claim of the child for which it is held."""
-        with self.ledger.choosing_lock():
-            self.ledger.hold(self.gpu.uuid, pid)
+        with self.choosing_lock():
+            old, self.gpus[self.gpu] = self.gpus[self.gpu], self.hold(self.gpu.uuid, pid)
+            self.unmark(self.gpu.uuid, old, 1)
 
-    def release(self) -> None:
-        self.ledger.close()
+    @contextlib.contextmanager
+    def closed_on_error(self) -> Iterator[Claim]:
+        try:
+            yield self
+        except BaseException:
+            self.close()
+            raise
 
     def as_variable(self) -> str:
-        return ",".join(f"{gpu.uuid}@{self.ledger.held[gpu.uuid]}" for gpu in self.gpus)
+        return ",".join(f"{gpu.uuid}@{place}" for gpu, place in self.gpus.items())
 
 
 def best_first(
     gpus: Sequence[Device], claims: Mapping[Device, int], free: Mapping[Device, int]
 ) -> list[Device]:
-    """By the fewest claims, then the most free memory. One listed twice stays listed twice."""
-    ranked = by_load(Counter(gpus), claims, {gpu: -size for gpu, size in free.items()})
-    return sorted(gpus, key=ranked.index)
+    """By the fewest claims, then the most free memory. One listed twice has twice the share."""
+    return by_load(Counter(gpus), claims, {gpu: -size for gpu, size in free.items()})
 
 
-def take(
-    gpus: Sequence[Device],
-    pid: int | None = None,
-    choose: Callable[[list[Device]], Device] = lambda ranked: ranked[0],
-) -> Claim:
-    """Never waits. `choose` picks from the GPUs, which it gets with the best first."""
-    own = Ledger()
-    with contextlib.ExitStack() as unless_taken:
-        unless_taken.callback(own.close)
-        free = _free_memory(gpus)
-        with own.choosing_lock():
-            claims = {gpu: len(own.places(gpu.uuid)) for gpu in set(gpus)}
-            gpu = choose(best_first(gpus, claims, free))
-            own.hold(gpu.uuid, pid or os.getpid())
-        unless_taken.pop_all()
-    return Claim([gpu], own)
-
-
-def _free_memory(gpus: Sequence[Device]) -> dict[Device, int]:
-    with contextlib.closing(Meter()) as meter:
-        return meter.free(set(gpus)) if len(set(gpus)) > 1 else {}
+def take(gpus: Sequence[Device], pid: int | None = None) -> Claim:
+    """Claims the best of `gpus`, and never waits."""
+    free = free_memory.for_ties(gpus)
+    with Claim().closed_on_error() as claim, claim.choosing_lock():
+        gpu = best_first(gpus, {gpu: len(claim.places(gpu.uuid)) for gpu in set(gpus)}, free)[0]
+        claim.gpus[gpu] = claim.hold(gpu.uuid, pid or os.getpid())
+    return claim
 
 
 def claimed(gpus: Sequence[Device]) -> list[Device]:
@@ -83,19 +73,23 @@ def commands_places() -> dict[str, int]:
 
 
 def join(gpus: Sequence[Device], count: int) -> Claim | None:
-    """Joins the command's claim, and so never waits for it. Its processes spread over its GPUs."""
+    """Joins the command's claim, and so never waits for it. Its processes spread over its GPUs.
+
+    All of them lock the same places, so the claim counts once, and lasts until all have gone.
+    """
     places = commands_places()
-    if not any(gpu.uuid in places for gpu in gpus):
+    listed = {gpu: places[gpu.uuid] for gpu in gpus if gpu.uuid in places}
+    if not listed:
         return None
-    own = Ledger()
-    listed = [gpu for gpu in dict.fromkeys(gpus) if gpu.uuid in places]
-    shared = [gpu for gpu in listed if own.share(gpu.uuid, places[gpu.uuid])]
-    if len(shared) < count:
-        own.close()
-        return None
-    names = {gpu: f"inside {gpu.uuid}@{places[gpu.uuid]}" for gpu in shared}
-    with own.choosing_lock():
-        chosen = sorted(shared, key=lambda gpu: len(own.places(names[gpu])))[:count]
-        for gpu in chosen:
-            own.hold(names[gpu], os.getpid())
-    return Claim(chosen, own)
+    with Claim().closed_on_error() as claim, claim.choosing_lock():
+        shared = {gpu: place for gpu, place in listed.items() if place in claim.places(gpu.uuid)}
+        if len(shared) < count:
+            claim.close()
+            return None
+        for gpu, place in shared.items():
+            claim.mark(gpu.uuid, place)
+        names = {gpu: f"inside {gpu.uuid}@{place}" for gpu, place in shared.items()}
+        for gpu in sorted(shared, key=lambda gpu: len(claim.places(names[gpu])))[:count]:
+            claim.hold(names[gpu], os.getpid())
+            claim.gpus[gpu] = shared[gpu]
+    return claim

@@ -29,8 +29,8 @@ _LATE = (
 
 _log = logging.getLogger("threadctx")
 _lock = ForkSafeLock()
-_bindings: dict[int, Binding] = {}  # by process, since a forked child claims for itself
-_counts: dict[int, int] = {}  # how many GPUs each has
+# The first GPU and the number of GPUs, by process, since a forked child claims for itself.
+_claimed: dict[int, tuple[Binding, int]] = {}
 _settled: set[int] = set()  # the processes in which binding has succeeded
 _this_thread = threading.local()
 
@@ -81,13 +81,13 @@ def claim_for_process(
     if not _lock.acquire(timeout=min(patience, threading.TIMEOUT_MAX)):
         raise TimeoutError("Another thread of this process is still waiting for its GPU.")
     try:
-        if os.getpid() not in _bindings:
+        if os.getpid() not in _claimed:
             _claim(children.gpus_of(devices), terms, narrow, numbers)
     finally:
         _lock.release()
-    if terms.count > _counts[os.getpid()]:
+    if terms.count > (count := _claimed[os.getpid()][1]):
         raise errors.DeviceError(
-            f"This process has claimed {_counts[os.getpid()]} already, and cannot add to that. "
+            f"This process has claimed {count} already, and cannot add to that. "
             f"Give count={terms.count} in its first claim."
         )
     return bind_process()
@@ -98,15 +98,11 @@ def _claim(gpus: list[Device], terms: waiting.Terms, narrow: bool, numbers: bool
         raise errors.fork_error()
     is_late = children.cuda_initialized()
     gives_context = probing.gives_context if narrow and not is_late else probing.gives_context_here
-    claim = waiting.wait_for(gpus, terms, gives_context)
-    try:
+    with waiting.wait_for(gpus, terms, gives_context).closed_on_error() as claim:
         if narrow and not children.cuda_initialized():
             children.narrow_this_process(children.edits_for(claim.gpus, os.environ, numbers))
         elif narrow and claim.gpu != children.CPU and len(visible_devices()) > terms.count:
             _log.warning(_LATE, claim.gpu.index, _who_started_cuda())
-    except BaseException:
-        claim.release()
-        raise
     adopt(claim.gpu, terms.count)
 
 
@@ -121,14 +117,14 @@ def _who_started_cuda() -> str:
 def adopt(gpu: Device, count: int = 1) -> Binding:
     """Makes `gpu`, which has been claimed for this process, what `claim_gpu` returns."""
     # By UUID, which holds even if the program changes CUDA_VISIBLE_DEVICES before CUDA starts.
-    _counts[os.getpid()] = count
-    binding = _bindings[os.getpid()] = gpu_context(gpu.uuid)
+    binding = gpu_context(gpu.uuid)
+    _claimed[os.getpid()] = binding, count
     return binding
 
 
 def bind_process() -> Binding:
     """Binds this thread, unless it is on that GPU already, and threads that start later."""
-    binding = _bindings[os.getpid()]
+    binding, _ = _claimed[os.getpid()]
     is_repeat = os.getpid() in _settled  # on a repeat, a thread keeps a GPU that it chose
     if not entries.is_bound() or not (is_repeat or entries.bound_device() == binding.device):
         bind_thread(binding)
@@ -154,7 +150,7 @@ class ThreadClaims:
     def binding(self) -> Binding:
         """Another GPU stands in while the thread's own is failing."""
         mine: dict[ThreadClaims, _Held] = vars(_this_thread).setdefault("claims", {})
-        if self not in mine or not mine[self].claim.is_held:
+        if self not in mine or not mine[self].claim.is_open:
             claim = claiming.take(self._gpus, threading.get_native_id())
             mine[self] = _Held(claim, self._contexts[claim.gpu].next_gpu())
         held = mine[self]
@@ -165,7 +161,7 @@ class ThreadClaims:
 class _Held:
     def __init__(self, claim: claiming.Claim, binding: Binding) -> None:
         self.claim, self.assigned, self.current = claim, binding, binding
-        weakref.finalize(self, claim.release)
+        weakref.finalize(self, claim.close)
 
 
 claim_gpu.__module__ = "threadctx"

@@ -39,23 +39,21 @@ def describe_size(size: int) -> str:
     return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
 
 
-class Meter:
-    """Reads NVML from its first use until it is closed. If not `is_needed`, it may say nothing."""
+def for_ties(gpus: Collection[Device]) -> dict[Device, int]:
+    """The free memory of each, if there is a choice and NVML can say."""
+    with contextlib.closing(Meter()) as meter, contextlib.suppress(ThreadCtxError):
+        if len(set(gpus)) > 1:
+            return meter.free(set(gpus))
+    return {}
 
-    def __init__(self, *, is_needed: bool = False) -> None:
-        self._is_needed, self._is_useless = is_needed, False
-        self._nvml: Any = None
+
+class Meter:
+    """Reads NVML from its first use until it is closed."""
+
+    _nvml: Any = None
 
     def free(self, gpus: Iterable[Device]) -> dict[Device, int]:
-        if self._is_useless:
-            return {}
-        try:
-            return {gpu: int(self._ask("MemoryInfo", gpu).free) for gpu in gpus if gpu.index >= 0}
-        except ThreadCtxError:
-            if self._is_needed:
-                raise
-            self._is_useless = True
-            return {}
+        return {gpu: int(self._ask("MemoryInfo", gpu).free) for gpu in gpus if gpu.index >= 0}
 
     def promised(self, ledger: Ledger, gpu: Device) -> int:
         """The memory that recent claims asked for, and have not yet taken."""
@@ -104,9 +102,9 @@ class Meter:
                 nvml.nvmlShutdown()
 
 
-def promise(ledger: Ledger, gpu: Device, size: int) -> None:
+def promise(ledger: Ledger, gpu: Device, place: int, size: int) -> None:
     """Adds `size` to the claim that `ledger` holds. The mark's start is the time."""
-    ledger.mark(_promise(gpu, ledger.held[gpu.uuid]), int(time.monotonic()), -(-size // _MIB))
+    ledger.mark(_promise(gpu, place), int(time.monotonic()), -(-size // _MIB))
 
 
 def _promise(gpu: Device, place: int) -> str:

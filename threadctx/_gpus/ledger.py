@@ -58,7 +58,6 @@ class Ledger:
 
     def __init__(self, *, may_create: bool = True) -> None:
         self._folder = folder()
-        self.held: dict[str, int] = {}  # the place of its claim on each GPU
         self._files: dict[int, str] = {}  # a descriptor, and what comes before each name there
         try:
             with _no_fork:
@@ -82,10 +81,13 @@ class Ledger:
             with contextlib.suppress(PermissionError):
                 self._files[os.open(_ANCHOR, os.O_RDONLY | os.O_DIRECTORY)] = f"{path}\0"
 
+    @property
+    def is_open(self) -> bool:
+        return bool(self._files)
+
     def close(self) -> None:
         with _no_fork:
             _open.discard(self)
-            self.held.clear()
             while self._files:
                 os.close(self._files.popitem()[0])
 
@@ -111,7 +113,7 @@ class Ledger:
         return sorted(lock.start for lock in self.marks(uuid))
 
     def hold(self, uuid: str, pid: int, *, is_loan: bool = False) -> int:
-        """Claims a GPU in the name of a process or a thread, in place of any earlier claim.
+        """Claims a GPU in the name of a process or a thread, and returns the claim's place.
 
         A loan leaves the usual place free, since that says that the process itself has the GPU.
         """
@@ -123,17 +125,8 @@ class Ledger:
                 break
         if other_tag != tag:
             self.mark(_true_tag(uuid, place))
-        self._move_to(uuid, place)
+        self.mark(uuid, place)
         return place
-
-    def share(self, uuid: str, place: int) -> bool:
-        """Joins a claim that is still held. It counts once, and lasts until all have gone."""
-        if place in self.places(uuid):
-            self._move_to(uuid, place)
-        return uuid in self.held
-
-    def give_up(self, uuid: str) -> None:
-        self.unmark(uuid, self.held.pop(uuid), 1)
 
     def pid_at(self, uuid: str, place: int) -> tuple[int, bool]:
         """The holder's number, and whether that means the same process here."""
@@ -169,12 +162,6 @@ class Ledger:
             yield
         finally:
             self.unmark(_CHOOSING_LOCK)
-
-    def _move_to(self, uuid: str, place: int) -> None:
-        self.mark(uuid, place)
-        if self.held.get(uuid, place) != place:
-            self.give_up(uuid)
-        self.held[uuid] = place
 
     def _find(self, name: str, start: int = 0, end: int = RANGE) -> range | None:
         for file, prefix in self._files.items():

@@ -44,6 +44,15 @@ class Terms:
         self.memory = 0 if min_free_memory is None else free_memory.parse_size(min_free_memory)
         self.timeout = None if timeout is None else float(timeout)
 
+    def describe(self) -> str:
+        needs = []
+        if self.per_gpu:
+            needs.append("no claim" if self.per_gpu == 1 else f"fewer than {self.per_gpu} claims")
+        if self.memory:
+            needs.append(f"{describe_size(self.memory)} free")
+        wish = "a GPU" if self.count == 1 else f"{self.count} GPUs at once"
+        return f"{wish} with {' and '.join(needs)}"
+
     def refuse_impossible(self, gpus: Sequence[Device]) -> None:
         if self.count > len(gpus):
             raise DeviceError(
@@ -79,7 +88,6 @@ class Waiter:
         gpus: Sequence[Device],
         terms: Terms,
         gives_context: Callable[[Device], bool],
-        *,
         ticket: int | None = None,
     ) -> None:
         self._listed, self._gpus = gpus, list(dict.fromkeys(gpus))
@@ -90,8 +98,8 @@ class Waiter:
         self._ticket = ticket_now() if ticket is None else ticket
         uuids = sorted(gpu.uuid for gpu in self._gpus)
         self._line = f"waiting for {uuids} {terms.per_gpu} {terms.memory} {terms.count}"
-        self._reserved: list[str] = []
-        self._meter = Meter(is_needed=terms.memory > 0)
+        self._reserved: set[str] = set()
+        self._meter = Meter()
         self._ledger = Ledger()  # for what it marks while it waits
 
     def close(self) -> None:
@@ -100,11 +108,10 @@ class Waiter:
 
     def attempt(self) -> Claim | None:
         while claim := self._take():
-            with contextlib.ExitStack() as unless_working:
-                unless_working.callback(claim.release)
+            with claim.closed_on_error():
                 if not self._has_choice or all(map(self._gives_context, claim.gpus)):
-                    unless_working.pop_all()
                     return claim
+            claim.close()
         return None
 
     def pause(self) -> float:
@@ -116,7 +123,7 @@ class Waiter:
                 "ask for less, or end a holder."
             )
         if waited > _QUIET_SECONDS and not self._has_spoken:
-            _log.warning("Waiting for %s. %s", self._wish(), self._obstacles())
+            _log.warning("Waiting for %s. %s", self._terms.describe(), self._obstacles())
             self._has_spoken = True
         if self._terms.count > 1 or self._is_loan:
             self._reserve()
@@ -128,30 +135,25 @@ class Waiter:
         return pause if timeout is None else min(pause, timeout - waited)
 
     def _take(self) -> Claim | None:
-        count = self._terms.count
-        if len(open_gpus := list(filter(self._is_open, self._healthy()))) < count:
+        count, memory = self._terms.count, self._terms.memory
+        if len(gpus := list(filter(self._is_open, self._healthy()))) < count:
             return None  # checked first, to keep waiters off the lock
-        free = self._meter.free(open_gpus) if self._terms.memory or len(open_gpus) > count else {}
-        if len(open_gpus := [gpu for gpu in open_gpus if self._fits(gpu, free)]) < count:
+        free = self._free(gpus) or (free_memory.for_ties(gpus) if len(gpus) > count else {})
+        if len(gpus := [gpu for gpu in gpus if self._fits(gpu, free)]) < count:
             return None
-        with contextlib.ExitStack() as unless_taken:
-            own = unless_taken.enter_context(contextlib.closing(Ledger()))
-            with own.choosing_lock():
-                claims = {gpu: self._count_claims(gpu) for gpu in open_gpus}
-                listed = [gpu for gpu in self._listed if gpu in claims]
-                ranked = dict.fromkeys(claiming.best_first(listed, claims, free))
-                chosen = [gpu for gpu in ranked if self._is_open(gpu) and self._fits(gpu, free)]
-                if len(chosen := chosen[:count]) < count:
-                    return None
-                for gpu in chosen:
-                    own.hold(gpu.uuid, os.getpid(), is_loan=self._is_loan)
-                    if self._terms.memory:
-                        free_memory.promise(own, gpu, self._terms.memory)
-                # Two may have chosen at once, if the lock timed out.
-                if not all(self._has_room(gpu, beside=1) for gpu in chosen):
-                    return None
-            unless_taken.pop_all()
-        return Claim(chosen, own)
+        with Claim().closed_on_error() as claim, claim.choosing_lock():
+            claims = {gpu: self._count_claims(gpu) for gpu in gpus}
+            ranked = claiming.best_first([gpu for gpu in self._listed if gpu in gpus], claims, free)
+            fitting = (gpu for gpu in ranked if self._is_open(gpu) and self._fits(gpu, free))
+            for gpu in islice(fitting, count):
+                claim.gpus[gpu] = claim.hold(gpu.uuid, os.getpid(), is_loan=self._is_loan)
+                if memory:
+                    free_memory.promise(claim, gpu, claim.gpus[gpu], memory)
+            # It counts again, since two may have chosen at once if the lock timed out.
+            if sum(self._has_room(gpu, beside=1) for gpu in claim.gpus) == count:
+                return claim
+            claim.close()
+        return None
 
     def _healthy(self) -> list[Device]:
         healthy = [
@@ -180,6 +182,9 @@ class Waiter:
             can_wait and (self._is_reserved(gpu) or self._has_earlier_borrower(gpu))
         )
 
+    def _free(self, gpus: list[Device]) -> dict[Device, int]:
+        return self._meter.free(gpus) if self._terms.memory else {}
+
     def _fits(self, gpu: Device, free: dict[Device, int]) -> bool:
         wanted = self._terms.memory
         if not wanted or gpu not in free:
@@ -206,27 +211,18 @@ class Waiter:
     def _reserve(self) -> None:
         """Not while it waits for memory that no claim will give back."""
         gpus = self._healthy()
-        free = self._meter.free(gpus) if self._terms.memory else {}
+        free = self._free(gpus)
         hopeful = [gpu for gpu in gpus if self._fits(gpu, free) or self._count_claims(gpu)]
         hopeful = hopeful if len(hopeful) >= self._terms.count else []
-        names = [_in_period(self._reservation(gpu), 0) for gpu in hopeful]
-        for name in set(names) - set(self._reserved):
+        names = {_in_period(self._reservation(gpu), 0) for gpu in hopeful}
+        for name in names - self._reserved:
             self._ledger.mark(name, self._ticket)
-        for name in set(self._reserved) - set(names):
+        for name in self._reserved - names:
             self._ledger.unmark(name)
         self._reserved = names
 
-    def _wish(self) -> str:
-        terms = self._terms
-        wish = "a GPU" if terms.count == 1 else f"{terms.count} GPUs at once"
-        needs = [f"fewer than {terms.per_gpu} claims" if terms.per_gpu != 1 else "no claim"]
-        needs = needs * bool(terms.per_gpu) + [f"{describe_size(terms.memory)} free"] * bool(
-            terms.memory
-        )
-        return f"{wish} with {' and '.join(needs)}"
-
     def _obstacles(self) -> str:
-        free, sentences = self._meter.free(self._gpus) if self._terms.memory else {}, []
+        free, sentences = self._free(self._gpus), []
         for gpu in self._gpus:
             names = ", ".join(map(holders.describe, holders.on(self._ledger, gpu.uuid)))
             text = f"is held by {names}" if names else "has no claim"

@@ -9,24 +9,18 @@ import signal
 import threading
 import time
 import weakref
+from typing import Any
 
 from threadctx._driver import cuda_api
-from threadctx._driver.devices import devices as visible_devices
-from threadctx._driver.devices import unknown_device
 from threadctx._follow.inheritance import inherit
-from threadctx._gpus import health
+from threadctx._gpus import children, health
 from threadctx._gpus.assignment import LeastBusy
 from threadctx._gpus.sticky_errors import sticky_error
 from threadctx._locks import ForkSafeLock
-from threadctx._scope.scope import Binding
 from threadctx._scope.targets import means_all, parse_many
 
-REFUSAL = b"This worker can no longer use its GPU, and is being replaced. Try again.\n"
-REFUSAL_HEADERS = [
-    ("content-type", "text/plain"),
-    ("content-length", str(len(REFUSAL))),
-    ("retry-after", "1"),
-]
+_REFUSAL = b"This worker can no longer use its GPU, and is being replaced. Try again.\n"
+_HEADERS = {"content-type": "text/plain", "content-length": str(len(_REFUSAL)), "retry-after": "1"}
 _GRACE_SECONDS = 30.0  # for requests in flight, and again for the server to stop
 _ID_IN_PATH = re.compile(r"/[^/\d]*\d[^/]*")  # /items/7 and /items/8 are one kind of work
 
@@ -42,67 +36,80 @@ class Middleware:
             )
         # "all" waits for the first request, since a worker may see other GPUs than its master.
         self._named = None if means_all(devices) else parse_many(devices)
-        self._gpus: LeastBusy | None = None
+        self._least_busy: LeastBusy | None = None
         self._has_sticky_error = False
         self._lock = ForkSafeLock()
         weakref.finalize(self, inherit().stop).atexit = False
 
-    def _start(self) -> LeastBusy:
-        gpus = LeastBusy(self._check_gpus())
-        with self._lock:
-            if self._gpus is None:
-                self._gpus = gpus
-            return self._gpus
-
-    def _check_gpus(self) -> list[Binding]:
-        """Checks every GPU, so that a wrong name fails all requests alike. Makes no context."""
-        if self._named is None:
-            cuda_api.initialize()  # quicker than asking a helper process
-            return parse_many("all")
-        for binding in self._named:
-            if binding._ref.spelling != "cpu":
-                cuda_api.initialize()
-                if (binding.device or 0) >= len(visible_devices()):
-                    raise unknown_device(f"There is no GPU number {binding.device}")
-        return self._named
-
-    def _end_after_sticky_error(self, gpu: Binding) -> None:
-        """After each request, since the application may have caught the error."""
-        if (error := sticky_error(gpu)) and not health.lasting_error():
-            health.set_aside(gpu.device or 0, error, for_good=True)
-        self._is_ending()
+    def _gpus(self) -> LeastBusy:
+        """Checks every GPU first, so that a wrong name fails all requests alike."""
+        if self._least_busy is None:
+            if self._named is None or any(gpu._ref.spelling != "cpu" for gpu in self._named):
+                cuda_api.initialize()  # quicker than asking a helper process
+            children.gpus_of(gpus := self._named or parse_many("all"))
+            with self._lock:
+                self._least_busy = self._least_busy or LeastBusy(gpus)
+        return self._least_busy
 
     def _is_ending(self) -> bool:
         """Starts to end the process once a sticky error is on record, whoever met it."""
-        if not (health.failures and (error := health.lasting_error())):
+        if not (error := health.lasting_error()):
             return False
         with self._lock:
             was_known, self._has_sticky_error = self._has_sticky_error, True
         if not was_known:
             _log.critical("%s It answers 503 now, and will end when its requests have.", error)
-            threading.Thread(target=_end_process, args=[self._start()], daemon=True).start()
+            threading.Thread(target=_end_process, args=[self._gpus()], daemon=True).start()
         return True
 
 
 class Request:
-    """How a request fares, for a middleware that has several GPUs to compare."""
+    """Counts as load on its GPU until it ends, and notes how it fared."""
 
-    def __init__(self, gpus: LeastBusy, gpu: Binding, method: str, path: str) -> None:
-        self._gpus, self._gpu, self._started = gpus, gpu, time.monotonic()
+    def __init__(self, middleware: Middleware, method: str, path: str) -> None:
+        self._middleware, self._gpus = middleware, middleware._gpus()
         self._kind = hash((method, _ID_IN_PATH.sub("/", path)))  # a path may be long
-        self.status, self.is_over = 0, False
+        self.gpu, self._ticket = self._gpus.take()
+        self._started, self.status = time.monotonic(), 0
+        self.is_judged = self._gpus.outcomes is not None
 
-    def end(self, error: BaseException | None = None) -> None:
+    def judge(self, error: BaseException | None = None) -> None:
         """A refusal, a cancellation or a client that has left says nothing about the GPU."""
-        was_over, self.is_over = self.is_over, True
-        outcomes, device = self._gpus.outcomes, self._gpu.device
-        if was_over or outcomes is None or device is None or self.status == 503:
+        is_judged, self.is_judged = self.is_judged, False
+        outcomes, device = self._gpus.outcomes, self.gpu.device
+        if not is_judged or outcomes is None or device is None or self.status == 503:
             return
         if error is None and self.status < 300:
             outcomes.succeeded(device, time.monotonic() - self._started, self._kind)
         elif self.status >= 500 if error is None else _may_be_the_gpus(error):
             cause = f"HTTP status {self.status}" if error is None else error
-            self._gpus.rest(self._gpu, outcomes.failed(device, cause, self._kind))
+            self._gpus.rest(self.gpu, outcomes.failed(device, cause, self._kind))
+
+    def end(self, error: BaseException | None = None) -> None:
+        self.judge(error)
+        self._ticket = None  # an error's traceback would keep it
+        self.look_for_sticky_error()
+
+    def look_for_sticky_error(self) -> None:
+        """The application may have caught it."""
+        if (error := sticky_error(self.gpu)) and not health.lasting_error():
+            health.set_aside(self.gpu.device or 0, error, for_good=True)
+        self._middleware._is_ending()
+
+
+def refuse_wsgi(start_response: Any) -> list[bytes]:
+    start_response("503 Service Unavailable", list(_HEADERS.items()))
+    return [_REFUSAL]
+
+
+async def refuse_asgi(scope: Any, send: Any) -> None:
+    if scope["type"] == "websocket":
+        await send({"type": "websocket.close", "code": 1013})  # "try again later"
+        return
+    headers = [(name.encode(), value.encode()) for name, value in _HEADERS.items()]
+    headers += [(b"connection", b"close")] * (scope.get("http_version") == "1.1")
+    await send({"type": "http.response.start", "status": 503, "headers": headers})
+    await send({"type": "http.response.body", "body": _REFUSAL})
 
 
 def _may_be_the_gpus(error: BaseException) -> bool:

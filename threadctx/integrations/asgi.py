@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from threadctx._follow.generators import BoundCoroutine
-from threadctx._hosts.middleware import REFUSAL, REFUSAL_HEADERS, Middleware, Request
+from threadctx._hosts.middleware import Middleware, Request, refuse_asgi
 
 __all__ = ["GpuMiddleware"]
 
@@ -37,28 +37,23 @@ class GpuMiddleware(Middleware):
         if scope["type"] == "lifespan":
             return await self.app(scope, receive, send)
         if self._is_ending():
-            return await _refuse(scope, send)
-        gpus = self._gpus or self._start()
-        gpu, ticket = gpus.take()
+            return await refuse_asgi(scope, send)
+        request = Request(self, scope.get("method", ""), scope.get("path", ""))
+        request.is_judged = scope["type"] == "http"
         try:
-            if gpus.outcomes and scope["type"] == "http":
-                request = Request(gpus, gpu, scope.get("method", ""), scope.get("path", ""))
-                await BoundCoroutine(gpu, self._serve_watched(request, scope, receive, send))
-            else:
-                await BoundCoroutine(gpu, self._serve(scope, receive, send))
-        finally:
-            del ticket  # an error's traceback would keep it
-            self._end_after_sticky_error(gpu)
+            await BoundCoroutine(request.gpu, self._serve(request, scope, receive, send))
+        except BaseException as error:
+            request.end(error)
+            raise
+        request.end()
 
-    async def _serve(self, scope: Any, receive: Any, send: Any) -> None:
+    async def _serve(self, request: Request, scope: Any, receive: Any, send: Any) -> None:
         """The app may be a plain function that does some work before it returns an awaitable."""
-        await self.app(scope, receive, send)
 
-    async def _serve_watched(self, request: Request, scope: Any, receive: Any, send: Any) -> None:
         async def receive_watched() -> Any:
             message = await receive()
             if message["type"] == "http.disconnect" and not request.status:
-                request.is_over = True
+                request.is_judged = False
             return message
 
         async def send_watched(message: Any) -> None:
@@ -66,22 +61,7 @@ class GpuMiddleware(Middleware):
             try:
                 await send(message)
             except OSError:  # the client has left
-                request.is_over = True
+                request.is_judged = False
                 raise
 
-        try:
-            await self.app(scope, receive_watched, send_watched)
-        except BaseException as error:
-            request.end(error)
-            raise
-        request.end()
-
-
-async def _refuse(scope: Any, send: Any) -> None:
-    if scope["type"] == "websocket":
-        await send({"type": "websocket.close", "code": 1013})  # "try again later"
-        return
-    headers = [(name.encode(), value.encode()) for name, value in REFUSAL_HEADERS]
-    headers += [(b"connection", b"close")] * (scope.get("http_version") == "1.1")
-    await send({"type": "http.response.start", "status": 503, "headers": headers})
-    await send({"type": "http.response.body", "body": REFUSAL})
+        await self.app(scope, receive_watched, send_watched)

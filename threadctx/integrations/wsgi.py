@@ -5,10 +5,11 @@ from __future__ import annotations
 import io
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from threadctx._follow.pausing import PausedScopes
-from threadctx._hosts.middleware import REFUSAL, REFUSAL_HEADERS, Middleware, Request
+from threadctx._hosts.middleware import Middleware, Request, refuse_wsgi
 
 __all__ = ["GpuMiddleware"]
 
@@ -32,29 +33,21 @@ class GpuMiddleware(Middleware):
 
     def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
         if self._is_ending():
-            start_response("503 Service Unavailable", list(REFUSAL_HEADERS))
-            return [REFUSAL]
-        gpus, request = self._gpus or self._start(), None
-        gpu, ticket = gpus.take()
+            return refuse_wsgi(start_response)
+        request = Request(self, environ.get("REQUEST_METHOD", ""), environ.get("PATH_INFO", ""))
+        if request.is_judged:
+            start_response = partial(_note_status, request, start_response)
+        scope = PausedScopes(request.gpu)
         try:
-            if gpus.outcomes:
-                method, path = environ.get("REQUEST_METHOD", ""), environ.get("PATH_INFO", "")
-                request = Request(gpus, gpu, method, path)
-                start_response = partial(_note_status, request, start_response)
-            scope = PausedScopes(gpu)
             body = scope.call(self.app, environ, start_response)
-            if type(body) in (list, tuple) or _is_file(body, environ):
-                if request:
-                    request.end()
-                return body  # nothing runs later, and servers have quick ways with these
-            return _Body(body, scope, ticket, partial(self._end_after_sticky_error, gpu), request)
         except BaseException as error:
-            if request:
-                request.end(error)
+            request.end(error)
             raise
-        finally:
-            del ticket  # an error's traceback would keep it
-            self._end_after_sticky_error(gpu)
+        if type(body) in (list, tuple) or _is_file(body, environ):
+            request.end()
+            return body  # nothing runs later, and servers have quick ways with these
+        request.look_for_sticky_error()
+        return _Body(body, scope, request)
 
 
 def _note_status(request: Request, start: Any, status: str, *args: Any, **kwargs: Any) -> Any:
@@ -70,51 +63,36 @@ def _is_file(body: object, environ: dict[str, Any]) -> bool:
 
 
 class _Body:
-    def __init__(
-        self,
-        body: Iterable[bytes],
-        scope: PausedScopes,
-        ticket: object,
-        on_close: Callable[[], None],
-        request: Request | None,
-    ) -> None:
-        self._body, self._scope, self._ticket, self._on_close = body, scope, ticket, on_close
-        self._chunks: Iterator[bytes] | None = None
-        self._request = request
+    def __init__(self, body: Iterable[bytes], scope: PausedScopes, request: Request) -> None:
+        self._body, self._scope, self._request = body, scope, request
+        self._chunks: Iterator[bytes] = chain.from_iterable([body])  # calls iter() in the scope
+        self._is_closed = False
 
     def __iter__(self) -> Iterator[bytes]:
         return self
 
     def __next__(self) -> bytes:
         try:
-            chunk = self._scope.call(self._next_chunk)
+            chunk = self._scope.call(next, self._chunks, _END)
         except BaseException as error:
-            if self._request:
-                self._request.end(error)
+            self._request.judge(error)
             raise
         if chunk is _END:
             raise StopIteration
         return chunk  # type: ignore[no-any-return]
 
-    def _next_chunk(self) -> Any:
-        if self._chunks is None:
-            self._chunks = iter(self._body)
-        return next(self._chunks, _END)
-
     def close(self) -> None:
-        if self._ticket is not None:
+        if not self._is_closed:
+            self._is_closed = True
             try:
                 self._scope.call(self._close_body)
             finally:
-                if self._request:
-                    self._request.end()
-                self._ticket = None
-                self._on_close()
+                self._request.end()
                 self._close_body()  # even if its GPU could not be had
 
     __del__ = close  # for middleware further out that forgets to
 
     def _close_body(self) -> None:
-        body, self._body, self._chunks = self._body, (), None
+        body, self._body, self._chunks = self._body, (), iter(())
         if hasattr(body, "close"):
             body.close()

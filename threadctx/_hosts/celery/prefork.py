@@ -17,11 +17,10 @@ from celery.app import trace
 
 from threadctx._driver.devices import Device
 from threadctx._errors import DriverError
-from threadctx._gpus import children, claiming, claims, health, probing
+from threadctx._gpus import children, claiming, claims, health, probing, workers
 from threadctx._gpus.children import EnvEdits
 from threadctx._gpus.sticky_errors import sticky_error
-from threadctx._gpus.workers import WorkerGpus
-from threadctx._hosts.celery.tasks import bind_bodies, send_delivered_back
+from threadctx._hosts.celery import tasks
 from threadctx._patching.patches import patch, wrap
 from threadctx._scope.scope import Binding
 
@@ -51,19 +50,17 @@ class _ChildConfig:
 # In a child.
 _binding: Binding
 _config: _ChildConfig
-_must_leave = False
 
 
 def childs_binding() -> Binding:
-    global _must_leave
     if _config.refusal is not None and time.monotonic() < _config.refuses_until:
         raise _config.refusal.with_traceback(None)
     try:
         _binding.handle  # noqa: B018
     except DriverError as error:
-        if _must_leave := _config.has_alternatives:
+        if _config.has_alternatives:
             _log.error("%s This child is leaving.", error)
-            send_delivered_back()
+            tasks.is_leaving = True
         raise
     return _binding
 
@@ -71,7 +68,7 @@ def childs_binding() -> Binding:
 class GpuChildren:
     """Mixed into billiard's pool. A child's claim is taken before it starts, and held here."""
 
-    worker_gpus: WorkerGpus
+    gpus: list[Device]
     numbers: bool
     _initializer: Any
     _pool: list[Any]
@@ -87,19 +84,17 @@ class GpuChildren:
         if (claim := self._claim_gpu()) is None:
             return None
         edits = children.edits_for([claim.gpu], os.environ, self.numbers)
-        config = _ChildConfig(claim.gpu, edits, len(set(self.worker_gpus.gpus)) > 1)
+        config = _ChildConfig(claim.gpu, edits, len(set(self.gpus)) > 1)
         if wait := health.wait_for(claim.gpu.index):
-            config.refusal = self.worker_gpus.all_failing()
+            config.refusal = health.all_failing(gpu.index for gpu in self.gpus)
             config.refuses_until = time.monotonic() + wait
         initializer = self._initializer
         self._initializer = functools.partial(_start_child, initializer, config)
         # Set the variables now, since a spawned child imports the app before any hook runs.
         undo = children.apply(edits, os.environ)
         try:
-            child = super()._create_worker_process(*args, **kwargs)  # type: ignore[misc]
-        except BaseException:
-            self.worker_gpus.release(claim)
-            raise
+            with claim.closed_on_error():
+                child = super()._create_worker_process(*args, **kwargs)  # type: ignore[misc]
         finally:
             children.apply(undo, os.environ)
             self._initializer = initializer
@@ -108,11 +103,15 @@ class GpuChildren:
         return child
 
     def _claim_gpu(self) -> claiming.Claim | None:
-        for gpu in set(self.worker_gpus.gpus):
+        """The GPU with the fewest claims on the host, and then the fewest of these children."""
+        for gpu in set(self.gpus):
             if gpu.index in health.failures and not health.wait_for(gpu.index):
                 probing.gives_context(gpu)
-        claim = self.worker_gpus.take(self._processes)
-        return claim if claim or self._claims else self.worker_gpus.take_any()
+        held = [claim.gpu for claim in list(self._claims.values())]
+        gpus = workers.open_to_another(self.gpus, held, self._processes)
+        if held and not gpus:
+            return None
+        return claiming.take(sorted(gpus or self.gpus, key=held.count))
 
     def _join_exited_workers(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -131,12 +130,10 @@ class GpuChildren:
         while True:
             self._release_leavers()
             gpu_of = {child: claim.gpu for child, claim in list(self._claims.items())}
-            claimed = claiming.claimed(self.worker_gpus.gpus)
-            crowded = self.worker_gpus.most_held(claimed, gpu_of.values())
+            crowded = workers.most_held(self.gpus, claiming.claimed(self.gpus), gpu_of.values())
             idle = super()._iterinactive()  # type: ignore[misc]
-            if (
-                child := next((each for each in idle if gpu_of.get(each) in crowded), None)
-            ) is None:
+            child = next((each for each in idle if gpu_of.get(each) in crowded), None)
+            if child is None:
                 return
             yield child
 
@@ -144,9 +141,10 @@ class GpuChildren:
         for child, claim in list(self._claims.items()):
             if child not in self._pool or getattr(child, "_controlled_termination", False):
                 self._claims.pop(child, None)
-                has_failed = child.exitcode == _NO_CONTEXT
-                failure = (probing.failure(claim.gpu) or _GAVE_NO_CONTEXT) if has_failed else None
-                self.worker_gpus.release(claim, failure)
+                claim.close()
+                if child.exitcode == _NO_CONTEXT:
+                    failure = probing.failure(claim.gpu) or _GAVE_NO_CONTEXT
+                    health.set_aside(claim.gpu.index, failure)
 
 
 def _start_child(initializer: Any, config: _ChildConfig, app: Any, hostname: str) -> None:
@@ -157,7 +155,7 @@ def _start_child(initializer: Any, config: _ChildConfig, app: Any, hostname: str
     initializer(app, hostname)
     children.narrow_this_process(edits)  # again, in case a module that it imported undid it
     _binding = children.keeping_own_context(_binding)
-    bind_bodies(app, childs_binding)
+    tasks.bind_bodies(app, childs_binding)
     for name, task in app.tasks.items():  # a tracer holds the function that it was built with
         task.__trace__ = trace.build_tracer(name, task, app.loader, hostname, app=app)
     _leave_after_sticky_error(current_process()._target)
@@ -171,7 +169,7 @@ def _leave_after_sticky_error(child: Any) -> None:
     """
 
     def wait_unless_failed(wait: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if _must_leave:
+        if tasks.is_leaving:
             sys.exit(_NO_CONTEXT)
         if error := sticky_error(_binding, is_alone=True):
             _log.error("%s This child is being replaced.", error)

@@ -20,14 +20,10 @@ class _Delivered(threading.local):
 
     name: str | None = None
     failure: Exception | None = None  # why the thread got no context
-    goes_back = False  # to the queue, in place of that failure
 
 
 _delivered = _Delivered()
-
-
-def send_delivered_back() -> None:
-    _delivered.goes_back = True
+is_leaving = False  # this child got no context, so its task goes back to the queue for another
 
 
 def run_delivered(
@@ -48,7 +44,7 @@ def run_delivered(
         has_started = True
         return trace_task(*args, **kwargs)
 
-    _delivered.name, _delivered.goes_back = name, False
+    _delivered.name = name
     try:
         try:
             return run_task(own_binding(), start, ())
@@ -78,7 +74,7 @@ def _bind_body(task: Any, own_binding: Callable[[], Binding]) -> None:
     def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if _delivered.name == task.name:
             _delivered.name = None
-            if _delivered.goes_back:
+            if is_leaving:
                 # Unlike Reject this needs no acks_late, and unlike retry() it uses up no retry.
                 task.signature_from_request().apply_async()
                 raise Ignore

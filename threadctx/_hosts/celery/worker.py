@@ -16,7 +16,6 @@ from threadctx._errors import ForkError, ThreadCtxError
 from threadctx._gpus import children, ledger
 from threadctx._gpus.claims import ThreadClaims
 from threadctx._gpus.sticky_errors import sticky_error
-from threadctx._gpus.workers import WorkerGpus
 from threadctx._hosts.celery.prefork import GpuChildren, childs_binding
 from threadctx._hosts.celery.tasks import bind_bodies, run_delivered
 from threadctx._patching.patches import patch, replace
@@ -65,7 +64,7 @@ def _set_up(worker: Any, devices: object, numbers: bool) -> None:
     if issubclass(task_pool, prefork.TaskPool):
         _avoid_late_fork(worker)
         run = partial(run_delivered, childs_binding)
-        settings = {"worker_gpus": WorkerGpus(gpus, across_host=True), "numbers": numbers}
+        settings = {"gpus": gpus, "numbers": numbers}
         for name in ("Pool", "BlockingPool"):
             members[name] = type(name, (GpuChildren, getattr(task_pool, name)), settings)
     elif task_pool.is_green:

@@ -14,12 +14,11 @@ from typing import Any
 
 from threadctx._driver.devices import Device
 from threadctx._errors import DriverError, ForkError, ThreadCtxError
-from threadctx._gpus import children, claims, health
-from threadctx._gpus.ledger import Ledger
-from threadctx._gpus.workers import WorkerGpus
+from threadctx._gpus import children, claiming, claims, health, workers
 from threadctx._hosts.gunicorn import retiring
 from threadctx._patching.import_hook import when_imported
 from threadctx._patching.patches import patch, wrap
+from threadctx._scope.scope import Binding
 
 _Hook = Callable[[Any, Any], None]
 
@@ -75,10 +74,10 @@ def make_hooks(devices: object = "all", *, numbers: bool = False) -> tuple[_Hook
         listeners = _own_listeners(server, worker)
         for listener in listeners:  # or the kernel would queue connections while this worker waits
             listener.shutdown(socket.SHUT_RD)
-        _take(worker, worker._threadctx_gpu, numbers)
+        binding = _take(worker, worker._threadctx_gpu, numbers)
         for listener in listeners:
             listener.listen(worker.cfg.backlog)
-        retiring.watch(worker, claims.bind_process())
+        retiring.watch(worker, binding)
 
     return choose_gpu, take_gpu
 
@@ -94,8 +93,8 @@ def _newest(server: Any, count: int) -> list[Any]:
     return sorted(server.WORKERS.values(), key=lambda worker: -worker.age)[:count]
 
 
-def _gpus_of(workers: Iterable[Any]) -> list[Any]:
-    return [getattr(worker, "_threadctx_gpu", None) for worker in workers]
+def _gpus_of(staying: Iterable[Any]) -> list[Any]:
+    return [getattr(worker, "_threadctx_gpu", None) for worker in staying]
 
 
 def _scale_down_evenly(settings: Any, devices: object) -> None:
@@ -104,9 +103,9 @@ def _scale_down_evenly(settings: Any, devices: object) -> None:
     def make_oldest(server: Any, new: int, old: int | None) -> None:
         """gunicorn ends its oldest worker, so one on a crowded GPU is given that age."""
         for count in range(old or 0, new, -1):
-            staying, split = _newest(server, count), WorkerGpus(children.gpus_of(devices))
+            staying, gpus = _newest(server, count), children.gpus_of(devices)
             held = _gpus_of(staying)
-            crowded = split.most_held(held, set(held) & set(split.gpus))
+            crowded = workers.most_held(gpus, held, among=set(held) & set(gpus))
             for worker in [each for each, gpu in zip(staying, held) if gpu in crowded][-1:]:
                 worker.age, staying[-1].age = staying[-1].age, worker.age
         users_hook(server, new, old)
@@ -122,11 +121,12 @@ def _choose(devices: object, staying: Iterable[Any], size: int) -> Device:
             "GPU. Drop --preload, or move that work into a load_once function (`threadctx "
             "doctor --import MODULE` finds it)."
         )
-    gpus, held = WorkerGpus(children.gpus_of(devices)), _gpus_of(staying)
-    for gpu in gpus.gpus:
+    gpus, held = children.gpus_of(devices), _gpus_of(staying)
+    for gpu in gpus:
         _read_status(gpu)
-    claim = gpus.take(size, held) or gpus.take_any(held)
-    gpus.release(claim)  # the worker claims it again, since no hook of ours sees a worker end
+    gpus = workers.open_to_another(gpus, held, size) or gpus  # gunicorn starts it regardless
+    claim = claiming.take(workers.least_held(gpus, held))
+    claim.close()  # the worker claims it again, since no hook of ours sees a worker end
     return claim.gpu
 
 
@@ -141,7 +141,7 @@ def _read_status(gpu: Device) -> None:
     status.is_new = False
 
 
-def _take(worker: Any, gpu: Device, numbers: bool) -> None:
+def _take(worker: Any, gpu: Device, numbers: bool) -> Binding:
     status, was_failing = _statuses[gpu], gpu.index in health.failures
     _wait_out_delay(worker, gpu)
     edits = children.edits_for([gpu], os.environ, numbers)
@@ -149,8 +149,8 @@ def _take(worker: Any, gpu: Device, numbers: bool) -> None:
     _keep_from_env_option(worker, dict(edits))
     claims.adopt(gpu)
     try:
-        Ledger().hold(gpu.uuid, os.getpid())
-        claims.bind_process()
+        claiming.take([gpu])
+        binding = claims.bind_process()
     except ThreadCtxError as error:
         status.code, status.text = getattr(error, "code", 999), os.fsencode(str(error))[:1000]
         status.is_new = True
@@ -158,6 +158,7 @@ def _take(worker: Any, gpu: Device, numbers: bool) -> None:
     status.code, status.is_new = 0, True
     if was_failing:
         health.log_return(gpu.index)
+    return binding
 
 
 def _wait_out_delay(worker: Any, gpu: Device) -> None:
@@ -201,13 +202,18 @@ def _serve_dirty_workers() -> None:
 
     def start(init_process: Any, worker: Any, *args: Any, **kwargs: Any) -> Any:
         if gpu is not None:
-            _take(worker, gpu, _latest[1])
-            worker._threadctx_binding = claims.bind_process()
+            worker._threadctx_check = retiring.checker(worker, _take(worker, gpu, _latest[1]))
         return init_process(worker, *args, **kwargs)
+
+    async def handle(handle_request: Any, worker: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = await handle_request(worker, *args, **kwargs)
+        if gpu is not None:
+            worker._threadctx_check()
+        return result
 
     wrap(DirtyArbiter, "spawn_worker", spawn)
     wrap(DirtyWorker, "init_process", start)
-    wrap(DirtyWorker, "handle_request", retiring.checked_dirty_request)
+    wrap(DirtyWorker, "handle_request", handle)
 
 
 # gunicorn.dirty is not imported here: it loads asyncio, which gevent must patch first.

@@ -10,13 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 from threadctx._gpus.sticky_errors import sticky_error
+from threadctx._hosts.middleware import refuse_asgi, refuse_wsgi
 from threadctx._patching.patches import patch, wrap
 from threadctx._scope.scope import Binding
 
 _Check = Callable[[], bool]
-
-_REFUSAL = b"This worker is being replaced. Try again.\n"
-_HEADERS = {"Retry-After": "1", "Content-Type": "text/plain", "Content-Length": str(len(_REFUSAL))}
 
 
 @patch("gunicorn", "a worker's app, post_request and notify")
@@ -27,7 +25,7 @@ def watch(worker: Any, binding: Binding) -> None:
     the earliest point that it offers.
     """
     kinds = {kind.__name__ for kind in type(worker).__mro__}
-    retire_if_failed = _checker(worker, binding, is_alone="SyncWorker" in kinds)
+    retire_if_failed = checker(worker, binding, is_alone="SyncWorker" in kinds)
     users_hook = worker.cfg.post_request
 
     def post_request(worker: Any, request: Any, environ: Any, response: Any) -> None:
@@ -55,16 +53,8 @@ def watch(worker: Any, binding: Binding) -> None:
     worker.cfg.set("post_request", post_request)
 
 
-async def checked_dirty_request(handle: Any, worker: Any, /, *args: Any, **kwargs: Any) -> Any:
-    result = await handle(worker, *args, **kwargs)
-    if (binding := getattr(worker, "_threadctx_binding", None)) and (
-        cause := sticky_error(binding)
-    ):
-        _retire(worker, cause)
-    return result
-
-
-def _checker(worker: Any, binding: Binding, *, is_alone: bool) -> _Check:
+def checker(worker: Any, binding: Binding, *, is_alone: bool = False) -> _Check:
+    """A function that retires the worker after a sticky error, and says whether it has retired."""
     has_retired = False
 
     def retire_if_failed() -> bool:
@@ -72,26 +62,22 @@ def _checker(worker: Any, binding: Binding, *, is_alone: bool) -> _Check:
         if not has_retired and (cause := sticky_error(binding, is_alone=is_alone)):
             has_retired = True
             if not is_alone:
-                _stop_accepting(worker)
-            _retire(worker, cause)
+                _stop_accepting(getattr(worker, "sockets", []))  # a dirty worker has none
+            worker.log.error("Worker %s is leaving. %s", worker.pid, cause)
+            worker.alive = False
+            os.kill(os.getpid(), signal.SIGTERM)  # every kind takes this as a graceful stop
         return has_retired
 
     return retire_if_failed
 
 
-def _retire(worker: Any, cause: Exception) -> None:
-    worker.log.error("Worker %s is leaving. %s", worker.pid, cause)
-    worker.alive = False
-    os.kill(os.getpid(), signal.SIGTERM)  # every kind takes this as a graceful stop
-
-
-def _stop_accepting(worker: Any) -> None:
+def _stop_accepting(listeners: list[Any]) -> None:
     """Swaps the listening sockets for an unused one: some workers go on accepting for a second."""
     with socket.socket(socket.AF_UNIX) as unknown:
         unknown.bind("")
         unknown.listen()
         unknown.setblocking(False)
-        for listener in worker.sockets:
+        for listener in listeners:
             if listener.fileno() >= 0:
                 os.dup2(unknown.fileno(), listener.fileno(), inheritable=False)
 
@@ -102,8 +88,7 @@ def _checked_wsgi(app: Any, retire_if_failed: _Check) -> Any:
     def checked(environ: Any, start_response: Any) -> Any:
         try:
             if retire_if_failed():
-                start_response("503 Service Unavailable", list(_HEADERS.items()))
-                return [_REFUSAL]
+                return refuse_wsgi(start_response)
             return app(environ, start_response)
         finally:
             response = getattr(start_response, "__self__", None)
@@ -116,10 +101,7 @@ def _checked_wsgi(app: Any, retire_if_failed: _Check) -> Any:
 def _checked_asgi(app: Any, retire_if_failed: _Check) -> Any:
     async def checked(scope: Any, receive: Any, send: Any) -> None:
         if scope["type"] == "http" and retire_if_failed():
-            headers = [(name.lower().encode(), text.encode()) for name, text in _HEADERS.items()]
-            await send({"type": "http.response.start", "status": 503, "headers": headers})
-            await send({"type": "http.response.body", "body": _REFUSAL})
-            return
+            return await refuse_asgi(scope, send)
         try:
             await app(scope, receive, send)
         finally:
