@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import threadctx
 from threadctx import _libraries
 from threadctx._cli.claim import become, run_on_a_gpu
-from threadctx._cli.run import run_as_main, start_theano_on, watch_program
+from threadctx._cli.run import run_as_main, start_theano_on
 from threadctx.testing._simulator import DRIVERS, MAX_GPUS, simulated_env
 
 
@@ -122,8 +122,10 @@ def _run(options: argparse.Namespace) -> int:
             options.parser.exit(2, f"threadctx run: {error}\n")
         if (device := threadctx.driver.get_device()) is not None:
             start_theano_on(device)
-    if options.watch:
-        watch_program()
+    if options.watch:  # after the main thread is bound, so that children are allowed that GPU too
+        from threadctx._watch import whole_program
+
+        whole_program.watch_with_children()
     threadctx.inherit()
     run_as_main(words, is_module)
     return 0

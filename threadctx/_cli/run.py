@@ -10,13 +10,6 @@ from collections.abc import Callable
 from threadctx._patching.import_hook import around_import
 
 
-def watch_program() -> None:
-    """Call it after the main thread is bound, so that children are allowed that GPU too."""
-    from threadctx._watch import whole_program
-
-    whole_program.watch_with_children()
-
-
 def start_theano_on(device: int) -> None:
     """If the program imports Theano. It may set flags of its own before that."""
 

@@ -81,11 +81,10 @@ class Initializer:
             bind_thread(self._turns.working(bindings[worker_id % len(bindings)]))
         elif len(bindings) == 1 or os.getpid() == self._made_in:
             bind_thread(self._turns.working(self._turns.next_gpu()))
+        elif threading.current_thread() is threading.main_thread():
+            claims.claim_for_process(bindings, waiting.Terms(), narrow=False)
         else:
-            if threading.current_thread() is threading.main_thread():
-                claims.claim_for_process(bindings, waiting.Terms(), narrow=False)
-            else:
-                bind_thread(claims.ThreadClaims(bindings).binding())
+            bind_thread(claims.ThreadClaims(bindings).binding())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return make_initializer, (self._turns.gpus,), {"_dealer": self._made_in}
