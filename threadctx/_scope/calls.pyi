@@ -12,7 +12,7 @@ def call_bound(
     kwargs: dict[str, Any],
 ) -> _Result: ...
 def run_task(
-    where: object,
+    binding: Binding | None,
     function: Callable[..., _Result],
     args: tuple[Any, ...],
     kwargs: dict[str, Any] | None = None,

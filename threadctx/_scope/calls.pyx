@@ -23,13 +23,12 @@ def call_bound(Binding binding, function, tuple args, dict kwargs):
     return result
 
 
-def run_task(where, function, tuple args, dict kwargs=None, ScopeToken submitters=None):
+def run_task(Binding binding, function, tuple args, dict kwargs=None, ScopeToken submitters=None):
     """Run a pool's task, whatever the last one left behind.
 
-    `where` is a Binding, None for no context, or an object whose `.binding` is this thread's.
-    It wins over `submitters`, the scope that a copy of the submitter's Context would bring.
+    `binding` is None for no context. It wins over `submitters`, the scope that a copy of the
+    submitter's Context would bring.
     """
-    cdef Binding binding = where if where is None or type(where) is Binding else where.binding
     cdef ThreadState state = thread_state()
     end_idle(state)
     cdef Entry entry = None if binding is None else open_entry(binding, binding._ref, CALL)
