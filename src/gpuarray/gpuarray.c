@@ -4,47 +4,84 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "shared.h"
+#include "gpuarray_tables.h"
 
-const Driver *driver;
-BufferOps real_buffer;
-static BufferOps bound_buffer, *shared_table = &bound_buffer;
-static BlasOps real_blas, bound_blas;
-static CommOps real_comm, bound_comm;
+/* The library pushes only when `depth` leaves 0, and pops when it returns. Held this high it
+ * does neither. Threads race on it and kernels leak it, so each call re-centres it if need be. */
+#define HELD_DEPTH (1u << 30)
+
+enum { GA_BUFFER_INIT = 0x04, GA_MEMORY_ERROR = 1 };
+
+static const Driver *driver;
+static BufferOps real_buffer, our_buffer, *shared_table = &our_buffer;
+static BlasOps real_blas, our_blas;
+static CommOps real_comm, our_comm;
 static void *(*make_buffer)(GaContext *, CUdeviceptr, size_t);
+__thread Recorder *tc_recorder;
 
-#define DEFINE(table, type, name, context, parameters, arguments) \
-    static type table##_##name parameters {                       \
-        BIND(context);                                            \
-        RETURN_##type real_##table.name arguments;                \
-    }
-#define DEFINE_BUFFER(...) DEFINE(buffer, __VA_ARGS__)
-#define DEFINE_BLAS(...) DEFINE(blas, __VA_ARGS__)
-#define DEFINE_COMM(...) DEFINE(comm, __VA_ARGS__)
+static int is_held(const GaContext *context) { return context->depth - HELD_DEPTH / 2 <= HELD_DEPTH; }
+
+/* Returns whether it pushed. If it cannot, the library's own call reports the driver's error. */
+static inline int enter(GaContext *context) {
+    CUcontext current;
+    if (!context) return 0;
+    if (!is_held(context)) tc_gpuarray_share(driver, context);
+    if (driver->cuCtxGetCurrent(&current) == CUDA_SUCCESS && current == context->cuda) return 0;
+    return driver->cuCtxPushCurrent(context->cuda) == CUDA_SUCCESS;
+}
+
+static inline void leave(const int *pushed) {
+    CUcontext popped;
+    if (*pushed) driver->cuCtxPopCurrent(&popped);
+}
+
+#define GUARD(context) const int pushed __attribute__((cleanup(leave), unused)) = enter(context)
 
 BUFFER_OPS(DEFINE_BUFFER, SKIP)
 BLAS_OPS(DEFINE_BLAS, SKIP)
 COMM_OPS(DEFINE_COMM, SKIP)
 
-/* A copy to pageable memory that waits inside the driver stalls every other stream's thread. */
+static int is_recording(const GaContext *context) {
+    return tc_recorder && tc_recorder->context == context;
+}
+
+static void *ask(Question question, void *subject, size_t size) {
+    return tc_recorder->ask(tc_recorder->owner, question, subject, size);
+}
+
 static int wait_then_read(void *to, Buffer *from, size_t offset, size_t size) {
-    if (is_recording(from->context)) return record_read(to, from, offset, size);
-    if (from->context->flags & WAIT_BEFORE_READS)
+    if (is_recording(from->context)) {
+        memset(to, 0, size); /* nothing has run yet */
+        if (!size || from == from->context->error_buffer) return 0; /* each launch reads that */
+        if (!(to = ask(DOWNLOAD_TO, to, size))) return GA_MEMORY_ERROR;
+    } else if (from->context->flags & WAIT_BEFORE_READS) {
+        /* A copy to pageable memory that waits in the driver stalls every other stream's thread. */
         driver->cuStreamSynchronize(from->context->stream);
+    }
     return buffer_read(to, from, offset, size);
 }
 
-static void *alloc_or_record(GaContext *context, size_t size, void *data, int flags) {
-    return (is_recording(context) ? record_alloc : buffer_alloc)(context, size, data, flags);
-}
-
 static int write_or_record(Buffer *to, size_t at, void *from, size_t size) {
-    return (is_recording(to->context) ? record_write : buffer_write)(to, at, from, size);
+    if (size && is_recording(to->context) && !(from = ask(UPLOAD_FROM, from, size)))
+        return GA_MEMORY_ERROR;
+    return buffer_write(to, at, from, size);
 }
 
+static void *alloc_or_record(GaContext *context, size_t size, void *data, int flags) {
+    if (!is_recording(context)) return buffer_alloc(context, size, data, flags);
+    Buffer *buffer = ask(SPARE_BUFFER, NULL, size);
+    if (!buffer)
+        buffer = ask(KEEP_BUFFER, buffer_alloc(context, size, NULL, flags & ~GA_BUFFER_INIT), size);
+    if (!buffer || (flags & GA_BUFFER_INIT && write_or_record(buffer, 0, data, size))) return NULL;
+    real_buffer.retain(buffer);
+    return buffer;
+}
+
+/* Some kernels are made for one use, and are then held only by a cache that may unload them. */
 static int call_and_record(Kernel *kernel, unsigned rank, void *grid, void *block, size_t shared,
                            void *arguments) {
-    if (is_recording(kernel->context)) record_kernel(kernel);
+    if (is_recording(kernel->context) && ask(KEEP_KERNEL, kernel, 0))
+        real_buffer.kernel_retain(kernel);
     return buffer_kernel_call(kernel, rank, grid, block, shared, arguments);
 }
 
@@ -55,33 +92,28 @@ static int wait_then_transfer(Buffer *to, size_t at, Buffer *from, size_t start,
     return buffer_transfer(to, at, from, start, size);
 }
 
-#define INSTALL_BUFFER(type, name, ...) bound_buffer.name = buffer_##name;
-#define INSTALL_BLAS(type, name, ...) bound_blas.name = blas_##name;
-#define INSTALL_COMM(type, name, ...) bound_comm.name = comm_##name;
-
 /* All shared contexts get the same tables: transfers go through the host when they differ. */
 static void build_tables(const GaContext *context) {
-    if (!bound_buffer.alloc) {
-        bound_buffer = real_buffer = *(const BufferOps *)context->buffer_ops;
+    if (!our_buffer.alloc) {
+        our_buffer = real_buffer = *(const BufferOps *)context->buffer_ops;
         BUFFER_OPS(INSTALL_BUFFER, SKIP)
-        bound_buffer.alloc = alloc_or_record;
-        bound_buffer.read = wait_then_read;
-        bound_buffer.write = write_or_record;
-        bound_buffer.kernel_call = call_and_record;
-        bound_buffer.transfer = wait_then_transfer;
+        our_buffer.alloc = alloc_or_record;
+        our_buffer.read = wait_then_read;
+        our_buffer.write = write_or_record;
+        our_buffer.kernel_call = call_and_record;
+        our_buffer.transfer = wait_then_transfer;
         /* With our wrappers in the library's own table, a context that we have never seen is
          * shared by its next operation. */
         char *table = (char *)context->buffer_ops, *page = table - (uintptr_t)table % getpagesize();
-        if (!mprotect(page, table - page + sizeof bound_buffer, PROT_READ | PROT_WRITE))
-            *(shared_table = (BufferOps *)table) = bound_buffer;
+        if (!mprotect(page, table - page + sizeof our_buffer, PROT_READ | PROT_WRITE))
+            *(shared_table = (BufferOps *)table) = our_buffer;
     }
-    if (context->blas_ops && !bound_blas.setup) {
-        bound_blas = real_blas = *(const BlasOps *)context->blas_ops;
-#define INSTALL_IF_PRESENT(type, name, ...) if (real_blas.name) INSTALL_BLAS(type, name, )
-        BLAS_OPS(INSTALL_IF_PRESENT, SKIP)
+    if (context->blas_ops && !our_blas.setup) {
+        our_blas = real_blas = *(const BlasOps *)context->blas_ops;
+        BLAS_OPS(INSTALL_BLAS, SKIP)
     }
-    if (context->comm_ops && !bound_comm.create) {
-        bound_comm = real_comm = *(const CommOps *)context->comm_ops;
+    if (context->comm_ops && !our_comm.create) {
+        our_comm = real_comm = *(const CommOps *)context->comm_ops;
         COMM_OPS(INSTALL_COMM, SKIP)
     }
 }
@@ -91,8 +123,8 @@ void tc_gpuarray_share(const Driver *loaded, GaContext *context) {
     build_tables(context);
     /* Tables first: a call that overlaps this then strands a stack entry rather than failing. */
     __atomic_store_n(&context->buffer_ops, shared_table, __ATOMIC_SEQ_CST);
-    if (context->blas_ops) context->blas_ops = &bound_blas;
-    if (context->comm_ops) context->comm_ops = &bound_comm;
+    if (context->blas_ops) context->blas_ops = &our_blas;
+    if (context->comm_ops) context->comm_ops = &our_comm;
     __atomic_store_n(&context->depth, HELD_DEPTH, __ATOMIC_SEQ_CST);
 }
 
@@ -129,14 +161,29 @@ int tc_gpuarray_has_leaked(const GaContext *context) {
     return context->depth != 0 && !is_held(context);
 }
 
-void tc_gpuarray_wait_before_reads(GaContext *context) { context->flags |= WAIT_BEFORE_READS; }
-
 void *tc_gpuarray_wrap_memory(GaContext *context, CUdeviceptr address, size_t size) {
-    BIND(context);
+    GUARD(context);
     return make_buffer(context, address, size);
 }
 
 void tc_gpuarray_release(void *buffer) { buffer_release(buffer); }
+void tc_gpuarray_release_kernel(void *kernel) { buffer_kernel_release(kernel); }
+
+CUresult tc_gpuarray_alloc_pinned(GaContext *context, void **memory, size_t size) {
+    GUARD(context);
+    return driver->cuMemAllocHost(memory, size);
+}
+
+void tc_gpuarray_free_pinned(GaContext *context, void *memory) {
+    GUARD(context);
+    driver->cuMemFreeHost(memory);
+}
+
+void tc_gpuarray_replace_stream(GaContext *context, CUstream stream) {
+    GUARD(context);
+    driver->cuStreamDestroy(context->stream);
+    context->stream = context->copy_stream = stream;
+}
 
 typedef struct Cache {
     int (*add)(struct Cache *, void *key, void *value);
@@ -157,7 +204,7 @@ static void *find_nothing(Cache *cache, void *key) { return NULL; }
 static void destroy_nothing(Cache *cache) {}
 
 void tc_gpuarray_stop_caching_kernels(GaContext *context) {
-    BIND(context);
+    GUARD(context);
     Cache *cache = context->kernel_cache;
     cache->destroy(cache);
     cache->add = add_nothing;

@@ -3,6 +3,8 @@
 #ifndef THREADCTX_GPUARRAY_H
 #define THREADCTX_GPUARRAY_H
 
+#include <sys/types.h>
+
 #include "../driver/loader.h"
 
 /* The library's private context struct. tc_gpuarray_check verifies it before we write to it. */
@@ -21,6 +23,19 @@ typedef struct {
     unsigned depth;
 } GaContext;
 
+/* Only the leading members. Recording alone reads past the second, and checks them first. */
+typedef struct {
+    void *address;
+    GaContext *context;
+    void *read_event, *write_event, *last_stream;
+    unsigned references;
+    int flags;
+    size_t size;
+} Buffer;
+
+/* A bit of a context's `flags` that the library does not use. */
+#define WAIT_BEFORE_READS 0x01000000
+
 /* Returns NULL, or what is not as expected. `binary_id` is the one that pygpu reports. */
 const char *tc_gpuarray_check(const GaContext *context, const char *binary_id);
 
@@ -33,12 +48,28 @@ void tc_gpuarray_share(const Driver *driver, GaContext *context);
  * `debug_tag`, and every other function here is for CUDA. */
 void tc_gpuarray_lock_opencl(GaContext *context);
 
-/* From now on, reading from this shared context waits for its stream first. */
-void tc_gpuarray_wait_before_reads(GaContext *context);
-
 /* A buffer of `context` over device memory that it does not own. */
 void *tc_gpuarray_wrap_memory(GaContext *context, CUdeviceptr address, size_t size);
 void tc_gpuarray_release(void *buffer);
+void tc_gpuarray_release_kernel(void *kernel);
+
+CUresult tc_gpuarray_alloc_pinned(GaContext *context, void **memory, size_t size);
+void tc_gpuarray_free_pinned(GaContext *context, void *memory);
+
+/* For a new context, which then owns the stream. */
+void tc_gpuarray_replace_stream(GaContext *context, CUstream stream);
+
+/* What a recording is asked during a call. Each answer is a pointer, or NULL for no. */
+typedef enum { SPARE_BUFFER, KEEP_BUFFER, KEEP_KERNEL, UPLOAD_FROM, DOWNLOAD_TO } Question;
+typedef struct {
+    GaContext *context;
+    void *owner;
+    void *(*ask)(void *owner, Question question, void *subject, size_t size);
+} Recorder;
+
+/* It follows this thread's operations in a single-stream context, whose stream is being captured.
+ * One thread has a copy, and so its context, for the whole of a call. */
+extern __thread Recorder *tc_recorder;
 
 /* Cached kernels keep their context, and so all its memory, alive. This drops them for good. */
 void tc_gpuarray_stop_caching_kernels(GaContext *context);

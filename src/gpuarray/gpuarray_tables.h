@@ -6,15 +6,8 @@
 #ifndef THREADCTX_GPUARRAY_TABLES_H
 #define THREADCTX_GPUARRAY_TABLES_H
 
-/* Only the leading members. Recording alone reads past a buffer's second, and checks them first. */
-typedef struct {
-    void *address;
-    GaContext *context;
-    void *read_event, *write_event, *last_stream;
-    unsigned references;
-    int flags;
-    size_t size;
-} Buffer;
+#include "gpuarray.h"
+
 typedef struct { GaContext *context; } Kernel, Comm;
 typedef struct { char bytes[128]; } CliqueId;
 typedef void *Pointer;
@@ -129,14 +122,8 @@ typedef void *Pointer;
          (b, at, n, type, root, g))                                                           \
     CALL(int, all_gather, g->context, (EXCHANGE, Comm *g), (USE_EXCHANGE, g))
 
-/* For the files that wrap these operations. */
-#define RETURN_int return
-#define RETURN_Pointer return
-#define RETURN_void
-#define SKIP(name)
-
 #define CALL_FIELD(type, name, context, parameters, arguments) type(*name) parameters;
-#define PASS_FIELD(name) void (*name)(void);
+#define PASS_FIELD(name) void (*name)(void *); /* the true type only of the two that retain */
 typedef struct { BUFFER_OPS(CALL_FIELD, PASS_FIELD) } BufferOps;
 typedef struct { BLAS_OPS(CALL_FIELD, PASS_FIELD) } BlasOps;
 typedef struct { COMM_OPS(CALL_FIELD, PASS_FIELD) } CommOps;
@@ -144,5 +131,22 @@ typedef struct { COMM_OPS(CALL_FIELD, PASS_FIELD) } CommOps;
 _Static_assert(sizeof(BufferOps) == 21 * sizeof(void *), "21 buffer operations");
 _Static_assert(sizeof(BlasOps) == 26 * sizeof(void *), "26 BLAS operations");
 _Static_assert(sizeof(CommOps) == 10 * sizeof(void *), "10 collective operations");
+
+/* A wrapper calls the `real_` table under GUARD(context), which the including file defines. */
+#define RETURN_int return
+#define RETURN_Pointer return
+#define RETURN_void
+#define SKIP(name)
+#define DEFINE(table, type, name, context, parameters, arguments) \
+    static type table##_##name parameters {                       \
+        GUARD(context);                                           \
+        RETURN_##type real_##table.name arguments;                \
+    }
+#define DEFINE_BUFFER(...) DEFINE(buffer, __VA_ARGS__)
+#define DEFINE_BLAS(...) DEFINE(blas, __VA_ARGS__)
+#define DEFINE_COMM(...) DEFINE(comm, __VA_ARGS__)
+#define INSTALL_BUFFER(type, name, ...) our_buffer.name = buffer_##name;
+#define INSTALL_BLAS(type, name, ...) if (real_blas.name) our_blas.name = blas_##name;
+#define INSTALL_COMM(type, name, ...) our_comm.name = comm_##name;
 
 #endif

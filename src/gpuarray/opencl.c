@@ -3,16 +3,14 @@
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <stdint.h>
-#include <sys/types.h>
 
-#include "gpuarray.h"
 #include "gpuarray_tables.h"
 
 #define LOCK_COUNT 61 /* a context has no room for a lock, so its address picks one */
 
 static pthread_mutex_t locks[LOCK_COUNT];
-static BufferOps real_buffer, locked_buffer;
-static BlasOps real_blas, locked_blas;
+static BufferOps real_buffer, our_buffer;
+static BlasOps real_blas, our_blas;
 
 static void reset_locks(void) {
     pthread_mutexattr_t recursive;
@@ -31,31 +29,22 @@ static pthread_mutex_t *lock(const GaContext *context) {
 
 static void unlock(pthread_mutex_t *const *held) { pthread_mutex_unlock(*held); }
 
-#define DEFINE(table, type, name, context, parameters, arguments)                             \
-    static type table##_##name parameters {                                                   \
-        pthread_mutex_t *const held __attribute__((cleanup(unlock), unused)) = lock(context); \
-        RETURN_##type real_##table.name arguments;                                            \
-    }
-#define DEFINE_BUFFER(...) DEFINE(buffer, __VA_ARGS__)
-#define DEFINE_BLAS(...) DEFINE(blas, __VA_ARGS__)
+#define GUARD(context) pthread_mutex_t *const held __attribute__((cleanup(unlock))) = lock(context)
 
 BUFFER_OPS(DEFINE_BUFFER, SKIP)
 BLAS_OPS(DEFINE_BLAS, SKIP)
 
-#define INSTALL_BUFFER(type, name, ...) locked_buffer.name = buffer_##name;
-#define INSTALL_BLAS(type, name, ...) if (real_blas.name) locked_blas.name = blas_##name;
-
 void tc_gpuarray_lock_opencl(GaContext *context) {
-    if (!locked_buffer.alloc) {
+    if (!our_buffer.alloc) {
         reset_locks();
         pthread_atfork(NULL, NULL, reset_locks); /* a child still frees its parent's arrays */
-        locked_buffer = real_buffer = *(const BufferOps *)context->buffer_ops;
+        our_buffer = real_buffer = *(const BufferOps *)context->buffer_ops;
         BUFFER_OPS(INSTALL_BUFFER, SKIP)
     }
-    if (context->blas_ops && !locked_blas.setup) {
-        locked_blas = real_blas = *(const BlasOps *)context->blas_ops;
+    if (context->blas_ops && !our_blas.setup) {
+        our_blas = real_blas = *(const BlasOps *)context->blas_ops;
         BLAS_OPS(INSTALL_BLAS, SKIP)
     }
-    __atomic_store_n(&context->buffer_ops, &locked_buffer, __ATOMIC_SEQ_CST);
-    if (context->blas_ops) context->blas_ops = &locked_blas;
+    __atomic_store_n(&context->buffer_ops, &our_buffer, __ATOMIC_SEQ_CST);
+    if (context->blas_ops) context->blas_ops = &our_blas;
 }

@@ -72,7 +72,7 @@ cdef class DirectPredict:
     def in_batches(self, arrays, size, replica):
         rows, outputs = len(arrays[0]), []
         for start in range(0, rows, size):
-            parts = replica.call(None, 0, [x[start:start + size] for x in arrays] + self.phase)
+            parts = replica.call(0, [x[start:start + size] for x in arrays] + self.phase)
             outputs = outputs or [room_for(rows, part) for part in parts]
             for output, part in zip(outputs, parts):
                 output[start:start + size] = part

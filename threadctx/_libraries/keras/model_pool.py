@@ -18,6 +18,7 @@ from threadctx._libraries.keras.training import Trainer, trainer, view_with
 from threadctx._libraries.theano.compiling import compile_lock
 from threadctx._libraries.theano.graphs import Cell, cells_of
 from threadctx._libraries.theano.locking import call_with
+from threadctx._libraries.theano.pool.copies import Options
 from threadctx._libraries.theano.pool.function_pool import Served, TheanoPool
 from threadctx._libraries.theano.pool.replica import Replica
 from threadctx._patching.patches import require_supported
@@ -118,14 +119,14 @@ class ModelPool(_Predictor, TheanoPool):
             )
         registry.prepare()
         limits = max_batch_size, max_waiting, queue_timeout, max_memory
-        self._options = size, devices, private_streams, replay, *limits
+        self._options = Options(size, devices, private_streams, replay, *limits)
         self._retired: Scheduler | None = None
         self._build(model)
 
     def _build(self, model: Any) -> None:
         with compile_lock:
             outputs, function = model.outputs, _predict_function(model)
-        TheanoPool.__init__(self, [function], *self._options)
+        TheanoPool.__init__(self, [function], self._options)
         (served,), backend = self._functions, self._theano
         backend.model, backend.outputs = model, outputs
         backend.run_outdated = partial(_predict_outdated, weakref.ref(self), model)
@@ -133,7 +134,7 @@ class ModelPool(_Predictor, TheanoPool):
         super().__init__(*parts)
         is_plain = served.access is self._reading
         self._prepare = DirectPredict(model, _Predictor(*parts).predict, backend.job, is_plain).job
-        self._trainer = Trainer(model, backend.real_calls) if self._options[3] else None
+        self._trainer = Trainer(model, backend.real_calls) if self._options.replay else None
         self._state_cells = cells_of(function.function).changed
 
     def _follow_layers(self) -> None:

@@ -5,7 +5,7 @@ from cpython.buffer cimport PyBUF_WRITE
 from cpython.memoryview cimport PyMemoryView_FromMemory
 from cpython.pycapsule cimport PyCapsule_GetName, PyCapsule_GetPointer
 from libc.stdint cimport uintptr_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 from threadctx._driver.cuda_api cimport (
     CUcontext, CUdeviceptr, CUresult, CUstream, Driver, api, check, ensure_ready,
@@ -15,42 +15,41 @@ import sys
 
 cdef extern from "gpuarray.h":
     ctypedef struct GaContext:
+        int flags
+        void *error_buffer
         char binary_id[64]
         CUcontext cuda
-        CUstream stream
-        CUstream copy_stream
+        CUstream stream, copy_stream
 
+    ctypedef struct Buffer:
+        void *address
+        unsigned references
+        size_t size
+
+    ctypedef enum Question:
+        SPARE_BUFFER, KEEP_BUFFER, KEEP_KERNEL, UPLOAD_FROM, DOWNLOAD_TO
+
+    ctypedef struct Recorder:
+        GaContext *context
+        void *owner
+        void *(*ask)(void *, Question, void *, size_t) noexcept nogil
+
+    int WAIT_BEFORE_READS
+    CUresult CUDA_ERROR_OUT_OF_MEMORY
+    Recorder *tc_recorder
     const char *tc_gpuarray_check(const GaContext *context, const char *binary_id)
     bint tc_gpuarray_has_leaked(const GaContext *context)
     void tc_gpuarray_share(const Driver *driver, GaContext *context)
     void tc_gpuarray_lock_opencl(GaContext *context)
-    void tc_gpuarray_wait_before_reads(GaContext *context)
     void *tc_gpuarray_wrap_memory(GaContext *context, CUdeviceptr address, size_t size)
     void tc_gpuarray_release(void *buffer)
+    void tc_gpuarray_release_kernel(void *kernel)
+    CUresult tc_gpuarray_alloc_pinned(GaContext *context, void **memory, size_t size)
+    void tc_gpuarray_free_pinned(GaContext *context, void *memory)
+    void tc_gpuarray_replace_stream(GaContext *context, CUstream stream)
     void tc_gpuarray_stop_caching_kernels(GaContext *context)
 
-cdef extern from "recording.h":
-    ctypedef struct List:
-        void **items
-        size_t count
-
-    ctypedef struct Download:
-        void *host
-        size_t size
-        char *pinned
-
-    ctypedef struct RecordingState "Recording":
-        GaContext *context
-        char *inputs
-        size_t input_size, size
-        List downloads
-        CUresult failure
-
-    CUresult tc_recording_prepare(RecordingState *recording, GaContext *context, size_t input_size)
-    RecordingState *tc_recording_swap(RecordingState *recording)
-    void tc_recording_free(RecordingState *recording)
-    int *tc_gpuarray_index_flag(GaContext *context)
-    void tc_gpuarray_replace_stream(GaContext *context, CUstream stream)
+cdef size_t SLAB_SIZE = 64 << 10, ALIGNMENT = 256
 
 
 def lock_opencl(uintptr_t pointer):
@@ -90,7 +89,7 @@ def share(uintptr_t pointer):
 
 
 def wait_before_reads(uintptr_t pointer):
-    tc_gpuarray_wait_before_reads(<GaContext *>pointer)
+    (<GaContext *>pointer).flags |= WAIT_BEFORE_READS
 
 
 def wrap_memory(uintptr_t pointer, CUdeviceptr address, size_t size):
@@ -123,49 +122,114 @@ def replace_stream(uintptr_t pointer, uintptr_t stream):
 
 
 @cython.final
-@cython.no_gc_clear
+@cython.no_gc  # or the collector could empty its lists before they are released
 cdef class RecordedMemory:
-    """What a graph of one call in the GpuContext `context` uses. Its views do not keep it alive."""
+    """What a graph of one call in the GpuContext `context` uses. Its views do not keep it alive.
 
-    cdef RecordingState state
+    A graph holds addresses. So this keeps every buffer and kernel that the call used, and gives
+    each copy from or to the host a place in pinned memory. `downloads` has, for each, the address
+    that the call gave and the memory that a launch fills.
+    """
+
+    cdef Recorder recorder
     cdef object context
+    cdef CUresult failure
+    cdef list buffers, slabs, inputs
+    cdef set kernels
+    cdef size_t room, room_size  # what is left of the last slab
+    cdef readonly list downloads
+    cdef readonly size_t size
 
-    def __init__(self, context, size_t input_size):
-        cdef uintptr_t pointer = context.ptr
+    def __cinit__(self, context):
+        self.buffers, self.kernels, self.slabs, self.inputs, self.downloads = [], set(), [], [], []
+        self.recorder = Recorder(<GaContext *><uintptr_t>context.ptr, <void *>self, answer)
         self.context = context
-        check(tc_recording_prepare(&self.state, <GaContext *>pointer, input_size), "cuMemAllocHost")
 
     def __dealloc__(self):
-        if self.state.context != NULL and api.ready:  # not in a forked child
-            tc_recording_free(&self.state)
+        if self.context is not None and api.ready:  # not in a forked child
+            for buffer in self.buffers:
+                tc_gpuarray_release(<void *><uintptr_t>buffer)
+            for kernel in self.kernels:
+                tc_gpuarray_release_kernel(<void *><uintptr_t>kernel)
+            for slab in self.slabs:
+                tc_gpuarray_free_pinned(self.recorder.context, <void *><uintptr_t>slab)
 
     def collect(self, work):
         """Calls `work()` while the context's stream is captured. Its downloads give zeros."""
-        cdef RecordingState *previous = tc_recording_swap(&self.state)
+        global tc_recorder
+        cdef Recorder *previous = tc_recorder
+        tc_recorder = &self.recorder
         try:
             work()
         finally:
-            tc_recording_swap(previous)
-        check(self.state.failure, "cuStreamEndCapture")
+            tc_recorder = previous
+        check(self.failure, "cuStreamEndCapture")  # an op may have ignored it
 
-    @property
-    def size(self):
-        return self.state.size
-
-    def inputs(self):
-        return PyMemoryView_FromMemory(self.state.inputs, self.state.input_size, PyBUF_WRITE)
-
-    def downloads(self):
-        """For each, the address that the call gave, and the memory that a launch fills."""
-        cdef Download *each
-        found = []
-        for position in range(self.state.downloads.count):
-            each = <Download *>self.state.downloads.items[position]
-            memory = PyMemoryView_FromMemory(each.pinned, each.size, PyBUF_WRITE)
-            found.append((<uintptr_t>each.host, memory))
-        return found
+    def new_input(self, size_t size):
+        """What the call uploads from here is uploaded afresh by each launch."""
+        cdef char *memory = self.pin(size)
+        check(self.failure, "cuMemAllocHost")
+        # Unlike the real values, so that the check of the recording shows any that were baked in.
+        memset(memory, 0x5A, size)
+        self.inputs.append((<uintptr_t>memory, <uintptr_t>memory + size))
+        return PyMemoryView_FromMemory(memory, size, PyBUF_WRITE)
 
     def index_flag(self):
         """One int, which a kernel sets if it meets a bad index."""
-        cdef int *flag = tc_gpuarray_index_flag(self.state.context)
+        cdef void *flag = (<Buffer *>self.recorder.context.error_buffer).address
         return PyMemoryView_FromMemory(<char *>flag, sizeof(int), PyBUF_WRITE).cast("i")
+
+    cdef char *pin(self, size_t size) except? NULL:
+        cdef void *slab
+        size = (size // ALIGNMENT + 1) * ALIGNMENT
+        if size > self.room_size:
+            slab_size = max(size, SLAB_SIZE)
+            if result := tc_gpuarray_alloc_pinned(self.recorder.context, &slab, slab_size):
+                self.failure = result
+                return NULL
+            self.slabs.append(<uintptr_t>slab)
+            self.room, self.room_size = <uintptr_t>slab, slab_size
+            self.size += slab_size
+        self.room += size
+        self.room_size -= size
+        return <char *>(self.room - size)
+
+    cdef Buffer *spare_buffer(self, size_t size) except? NULL:
+        """The graph is one chain, so a buffer that the call has finished with can serve again."""
+        for each in self.buffers:
+            buffer = <Buffer *><uintptr_t>each
+            if buffer.references == 1 and size <= buffer.size <= 2 * size + ALIGNMENT:
+                return buffer
+        return NULL
+
+    cdef Buffer *keep_buffer(self, Buffer *buffer, size_t size) except? NULL:
+        if buffer != NULL:
+            self.buffers.append(<uintptr_t>buffer)
+        if buffer == NULL or buffer.references != 1 or buffer.size < size:  # or its layout differs
+            self.failure = CUDA_ERROR_OUT_OF_MEMORY
+            return NULL
+        self.size += buffer.size
+        return buffer
+
+
+cdef void *answer(void *owner, Question question, void *subject, size_t size) noexcept with gil:
+    """Compiled, so that no signal handler raises in the middle of an op."""
+    cdef RecordedMemory memory = <RecordedMemory>owner
+    cdef uintptr_t address = <uintptr_t>subject
+    if question == SPARE_BUFFER:
+        return memory.spare_buffer(size)
+    if question == KEEP_BUFFER:
+        return memory.keep_buffer(<Buffer *>subject, size)
+    if question == KEEP_KERNEL:
+        is_new = address not in memory.kernels
+        memory.kernels.add(address)
+        return subject if is_new else NULL
+    for start, end in memory.inputs:
+        if question == UPLOAD_FROM and start <= address and address + size <= end:
+            return subject
+    if (pinned := memory.pin(size)) == NULL:
+        return NULL
+    if question == UPLOAD_FROM:
+        return memcpy(pinned, subject, size)
+    memory.downloads.append((address, PyMemoryView_FromMemory(pinned, size, PyBUF_WRITE)))
+    return pinned

@@ -16,7 +16,7 @@ from support.placement import floats
 from threadctx import ForkError, devices, gpu_context
 from threadctx._driver import graphs
 from threadctx._libraries.theano.pool import recordable, replica_contexts
-from threadctx._libraries.theano.pool.refill import Refill
+from threadctx._libraries.theano.pool.cells import FixedState
 from threadctx._serving.replay import cache
 from threadctx.integrations.theano import FunctionPool
 from threadctx.testing import inject_error
@@ -131,8 +131,8 @@ def test_sessions_keep_their_state(theano):
 
 @pytest.mark.any_gpu
 def test_each_session_starts_from_the_real_state_as_it_is_then(theano, monkeypatch):
-    refills, play = [], Refill.play
-    monkeypatch.setattr(Refill, "play", lambda self: play(self) and not refills.append(1))
+    refills, refill = [], FixedState.refill
+    monkeypatch.setattr(FixedState, "refill", lambda *args: refill(*args) and not refills.append(1))
     x, state = theano.tensor.fmatrix(), theano.shared(floats(4, 4) / 2)
     step = theano.function([x], x.dot(state), updates=[(state, state.dot(x))])
     pool, matrix = FunctionPool(step, 1, replay=True), floats(4, 4, seed=1) / 2
@@ -447,7 +447,7 @@ def test_another_thread_may_synchronize_while_a_copy_records(product):
         return call(function, *args, **kwargs)
 
     pool, waits = FunctionPool(product, 1, replay=True), []
-    own = pool._scheduler.slots[0].replica._own_contexts
+    own = pool._scheduler.slots[0].replica.contexts
     call, own.call = own.call, synchronize_and_call
     agree(pool, product, *rows(1, 5))
     assert (waits, pool.stats()["replayed"]) == ([0] * 4, 2)

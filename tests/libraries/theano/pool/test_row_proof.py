@@ -9,11 +9,19 @@ from support import import_theano
 from support.placement import floats
 
 from threadctx._libraries.keras.blame import with_layers
-from threadctx._libraries.theano.pool.row_proof import needs_one_row_trial, why_rows_mix
+from threadctx._libraries.theano.pool.row_proof import prove_rows_apart
 
 pytestmark = pytest.mark.theano
 NO_COMPILER = "cxx=,mode=FAST_COMPILE,optimizer=None"
 NO_ROW = "it does not return a row for each input"
+
+
+def why_rows_mix(function, scalars):
+    return prove_rows_apart(function, scalars)[0]
+
+
+def needs_one_row_trial(function, scalars):
+    return prove_rows_apart(function, scalars)[1]
 
 
 def compiled(theano, inputs, outputs):

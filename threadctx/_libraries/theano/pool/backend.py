@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
-import gc
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from functools import lru_cache, partial
-from typing import Any, Optional
+from itertools import accumulate
+from typing import Any
 
 from threadctx._errors import ThreadCtxError
 from threadctx._libraries.theano.graphs import cells_of, is_on_gpu
-from threadctx._libraries.theano.pool.copies import CopyMaker
+from threadctx._libraries.theano.pool.copies import CopyMaker, Options
 from threadctx._libraries.theano.pool.jobs import Job, Jobs
-from threadctx._libraries.theano.pool.replica import Replica, map_outputs
-from threadctx._libraries.theano.pool.row_proof import needs_one_row_trial, why_rows_mix
-from threadctx._scope.scope import Binding
-from threadctx._serving.backend import Backend, NotJoined, largest_first, padded
+from threadctx._libraries.theano.pool.replica import Replica
+from threadctx._libraries.theano.pool.results import as_list, map_outputs
+from threadctx._libraries.theano.pool.row_proof import NO_ROW, prove_rows_apart
+from threadctx._serving.backend import NotJoined, largest_first, padded
 from threadctx._serving.locks import AccessSet
-from threadctx._serving.replay.cache import replay_stats
+from threadctx._serving.pool import whole_number
 from threadctx._serving.replay.policy import Purpose
 
 _FEW_SHAPES = 8
 _CALLS_WORTH_JOINING = 8  # an ordinary call takes about as long as this many replays
 
 
-def refuse_batching(functions: list[Any]) -> None:
+def _refuse_batching(functions: list[Any]) -> None:
     for function in functions:
         if cells_of(function).changed:
             reason = "updates variables, as a stateful model or a training step does"
@@ -41,126 +40,86 @@ def refuse_batching(functions: list[Any]) -> None:
         )
 
 
-class TheanoBackend(Jobs, Backend):
-    reading: AccessSet
-
-    def __init__(
-        self, maker: CopyMaker, functions: list[Any], reading: AccessSet, max_rows: int, pads: bool
-    ) -> None:
-        super().__init__(functions, max_rows)
-        self._maker, self._functions, self.reading = maker, functions, reading
-        self._pads, self._verdict = pads, lru_cache(64)(partial(_verdict, functions))
-        self._takes_one_row: set[Hashable] = set()
-        self.real_calls = Counter[Optional[str]]()  # those that use the real variables
-        self._counts: list[dict[str | None, int]] = [self.real_calls]
-        self._common: set[Hashable] = set()  # the keys whose batches are recorded
-
-    def make(self, gpu: Binding | None) -> Replica:
-        replica = self._maker.make(gpu)
-        self._counts.append(replica.counts)
-        return replica
-
-    def device_of(self, replica: Replica) -> int | None:
-        return replica.device
-
-    def run_together(self, replica: Replica, calls: Sequence[Job]) -> list[Any]:
-        """Several calls as one, or one that has too many rows in parts."""
-        job, reason = calls[0], self._why_not_joined(replica, calls[0])
-        if len(calls) > 1:
-            if reason:
-                raise NotJoined(reason)
-            self._check_worth_joining(job, len(calls))
-            return self._run_joined(replica, calls, Purpose.SERVE)
-        result = (
-            replica.call(None, job.number, job.args) if reason else self._in_parts(replica, job)
+class TheanoBackend(Jobs, CopyMaker):
+    def __init__(self, functions: list[Any], reading: AccessSet, options: Options) -> None:
+        Jobs.__init__(
+            self, functions, whole_number("max_batch_size", options.max_batch_size, 1) or 1
         )
-        return [job.finish(result) if job.finish else result]
+        if self.max_rows > 1:
+            _refuse_batching(functions)
+        CopyMaker.__init__(self, functions, reading, options)
+        self._pads = options.replay
+        self._prove = lru_cache(64)(lambda at, given: prove_rows_apart(functions[at], dict(given)))
+        self._takes_one_row: set[Hashable] = set()
+        self._common: set[Hashable] = set()  # the keys whose batches are recorded
 
     def _why_not_joined(self, replica: Replica, job: Job) -> str | None:
         given = ((at, arg) for at, arg in enumerate(job.args) if not getattr(arg, "ndim", 0))
         scalars = tuple((at, arg if type(arg) is int else arg.item()) for at, arg in given)
-        reason, needs_trial = self._verdict(job.number, scalars)
+        reason, needs_trial = self._prove(job.number, scalars)
         if needs_trial and job.key not in self._takes_one_row:
-            args = [arg[:1] if getattr(arg, "ndim", 0) else arg for arg in job.args]
-            if any(len(part) != 1 for part in _outputs(replica.call(None, job.number, args))):
-                return "it does not return a row for each input"
+            if not _has_rows(_call_rows(replica, job, 0, 1), 1):
+                return NO_ROW
             self._takes_one_row.add(job.key)
         return reason
 
-    def _in_parts(self, replica: Replica, job: Job) -> Any:
+    def run_in_parts(self, replica: Replica, job: Job) -> Any:
+        """For a call that has too many rows."""
         import numpy as np
 
-        results = []
-        for start in range(0, job.rows, self.max_rows):
-            rows = slice(start, start + self.max_rows)
-            args = [arg[rows] if getattr(arg, "ndim", 0) else arg for arg in job.args]
-            results.append(replica.call(None, job.number, args))
-        joined = map(np.concatenate, zip(*map(_outputs, results)))
-        return map_outputs(self._functions[job.number], results[0], lambda _: next(joined))
+        if self._why_not_joined(replica, job):
+            return replica.call(job.number, job.args)
+        starts = range(0, job.rows, self.max_rows)
+        results = [_call_rows(replica, job, start, self.max_rows) for start in starts]
+        joined = map(np.concatenate, zip(*map(as_list, results)))
+        return map_outputs(results[0], lambda _: next(joined))
 
-    def _check_worth_joining(self, job: Job, count: int) -> None:
-        """Each copy records each size of each shape, so with many shapes most batches are new."""
-        if not self._maker.skip_reasons[job.number] and job.key not in self._common:
-            if len(self._common) >= _FEW_SHAPES and count < _CALLS_WORTH_JOINING:
+    def run_joined(self, replica: Replica, jobs: Sequence[Job]) -> list[Any]:
+        if reason := self._why_not_joined(replica, job := jobs[0]):
+            raise NotJoined(reason)
+        # Each copy records each size of each shape, so with many shapes most batches are new.
+        if not self._skip_reasons[job.number] and job.key not in self._common:
+            if len(self._common) >= _FEW_SHAPES and len(jobs) < _CALLS_WORTH_JOINING:
                 raise NotJoined("it has many shapes, and too few calls of this one came together")
             self._common.add(job.key)
+        return self._join(replica, jobs, Purpose.SERVE)
 
-    def _run_joined(self, replica: Replica, jobs: Sequence[Job], purpose: Purpose) -> list[Any]:
+    def _join(self, replica: Replica, jobs: Sequence[Job], purpose: Purpose) -> list[Any]:
         import numpy as np
 
-        first, rows = jobs[0], sum(job.rows for job in jobs)
+        *starts, rows = accumulate((job.rows for job in jobs), initial=0)
         size = padded(rows, self.max_rows) if self._pads else rows
         args = [
             np.concatenate([job.args[at] for job in jobs] + [arg[:1]] * (size - rows))
             if getattr(arg, "ndim", 0)
             else arg
-            for at, arg in enumerate(first.args)
+            for at, arg in enumerate(jobs[0].args)
         ]
-        whole = replica.call(None, first.number, args, None, purpose)
-        function, start, results = self._functions[first.number], 0, []
-        if any(getattr(part, "shape", ())[:1] != (size,) for part in _outputs(whole)):
-            raise NotJoined("it does not return a row for each input")
-        for job in jobs:
-            result = map_outputs(function, whole, partial(_rows, start, start + job.rows))
-            results.append(job.finish(result) if job.finish else result)
-            start += job.rows
-        return results
+        whole = replica.call(jobs[0].number, args, None, None, purpose)
+        if not _has_rows(whole, size):
+            raise NotJoined(NO_ROW)
+        return [map_outputs(whole, partial(_rows, at, job.rows)) for at, job in zip(starts, jobs)]
 
     def warm_up(self, replica: Replica, job: Job) -> None:
         if job.whole is not None:  # it may change the real variables
             return
-        replica.call(None, job.number, job.args, None, Purpose.WARM_UP)
+        replica.call(job.number, job.args, None, None, Purpose.WARM_UP)
         if job.key is not None and not self._why_not_joined(replica, job):
             most = self.max_rows // job.rows
             counts = {padded(n * job.rows, self.max_rows): n for n in range(2, most + 1)}.values()
             for count in largest_first(counts)[: None if self._pads else 1]:
                 self._common.add(job.key)
-                self._run_joined(replica, [job] * count, Purpose.WARM_UP)
-
-    def stats(self) -> dict[str, Any]:
-        return replay_stats(self._counts) | {"memory": self._maker.memory()}
-
-    def free(self, replicas: list[Replica]) -> None:
-        has_memory = any(replica.has_own_contexts for replica in replicas)
-        replicas.clear()
-        self._maker.release()
-        # Theano's functions are full of cycles, and each round lets go of more.
-        for _ in range(4 * has_memory):
-            if not gc.collect():
-                break
+                self._join(replica, [job] * count, Purpose.WARM_UP)
 
 
-def _verdict(functions: list[Any], number: int, scalars: Any) -> tuple[str | None, bool]:
-    """Why rows may mix, and whether the proof that they do not needs a call of one row to work."""
-    reason = why_rows_mix(functions[number], dict(scalars))
-    return reason, not reason and needs_one_row_trial(functions[number], dict(scalars))
+def _call_rows(replica: Replica, job: Job, start: int, count: int) -> Any:
+    args = [arg[start : start + count] if getattr(arg, "ndim", 0) else arg for arg in job.args]
+    return replica.call(job.number, args)
 
 
-def _rows(start: int, stop: int, array: Any) -> Any:
-    return array[start:stop].copy()
+def _has_rows(result: Any, count: int) -> bool:
+    return all(getattr(part, "shape", ())[:1] == (count,) for part in as_list(result))
 
 
-def _outputs(result: Any) -> list[Any]:
-    if isinstance(result, dict):
-        return list(result.values())
-    return result if isinstance(result, list) else [result]
+def _rows(start: int, count: int, array: Any) -> Any:
+    return array[start : start + count].copy()

@@ -10,20 +10,19 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from threadctx._gpus.free_memory import parse_size
 from threadctx._libraries.theano.functions import access_for
 from threadctx._libraries.theano.graphs import cells_of, cuda_contexts_of
-from threadctx._libraries.theano.pool.backend import TheanoBackend, refuse_batching
-from threadctx._libraries.theano.pool.copies import CopyMaker
+from threadctx._libraries.theano.pool.backend import TheanoBackend
+from threadctx._libraries.theano.pool.copies import Options
 from threadctx._libraries.theano.pool.jobs import Job, whole_job
-from threadctx._libraries.theano.pool.replica import PrivateState, Replica, unaliased
+from threadctx._libraries.theano.pool.replica import Replica, Session
 from threadctx._libraries.theano.pool.replica_contexts import wait_for_default_streams
+from threadctx._libraries.theano.pool.results import unaliased
 from threadctx._locks import ForkSafeLock
 from threadctx._patching.patches import require_supported
 from threadctx._scope import registry
 from threadctx._serving.locks import AccessSet, call_with_access
-from threadctx._serving.pool import Pool, whole_number
-from threadctx._serving.scheduler import Scheduler
+from threadctx._serving.pool import Pool
 from threadctx._serving.spreading import spread
 from threadctx._serving.updating import Updating
 
@@ -31,18 +30,7 @@ from threadctx._serving.updating import Updating
 class TheanoPool(Pool[Any]):
     """What FunctionPool and Keras's ModelPool share. It serves a list of functions."""
 
-    def __init__(
-        self,
-        given: list[Any],
-        size: int | None,
-        devices: object,
-        private_streams: bool,
-        replay: bool,
-        max_batch_size: int | None,
-        max_waiting: int | None,
-        queue_timeout: float | None,
-        max_memory: int | str | None,
-    ) -> None:
+    def __init__(self, given: list[Any], options: Options) -> None:
         require_supported("theano")
         originals = [part for each in given for part in _parts_of(each).values()]
         function_class = getattr(sys.modules.get("theano.compile"), "Function", ())
@@ -51,22 +39,19 @@ class TheanoPool(Pool[Any]):
                 "FunctionPool takes what theano.function or keras.backend.function returns, or a "
                 "list of those. For a Keras model, use ModelPool."
             )
-        size = whole_number("size", size, 1)
-        if (max_rows := whole_number("max_batch_size", max_batch_size, 1) or 1) > 1:
-            refuse_batching(originals)
         registry.prepare()
         variables = [cell for each in map(cells_of, originals) for cell in each.read + each.changed]
         whole_pool = [None]  # as if a variable, so that updates exclude calls that read no other
         self._reading = AccessSet([*variables, whole_pool], for_pool=True)
         self._updating = AccessSet((), variables, [whole_pool], for_pool=True, overwrites=True)
         self._contexts = cuda_contexts_of(v for each in originals for v in each.maker.fgraph.inputs)
-        memory = None if max_memory is None else parse_size(max_memory)
-        maker = CopyMaker(originals, self._reading, size, devices, private_streams, replay, memory)
-        self._theano = TheanoBackend(maker, originals, self._reading, max_rows, replay)
-        super().__init__(self._theano, max_batch_size, max_waiting, queue_timeout)
-        spread(self._scheduler, self._theano, maker.gpus, maker.size)
+        self._theano = backend = TheanoBackend(originals, self._reading, options)
+        super().__init__(
+            backend, options.max_batch_size, options.max_waiting, options.queue_timeout
+        )
+        spread(self._scheduler, backend, backend.gpus, backend.size)
         numbers = iter(range(len(originals)))
-        self._functions = [Served(each, numbers, self._theano, whole_pool) for each in given]
+        self._functions = [Served(each, numbers, backend, whole_pool) for each in given]
         self._session_slots: list[object] = []
         self._session_lock = ForkSafeLock()
 
@@ -89,26 +74,8 @@ class TheanoPool(Pool[Any]):
             session.use_copy(Replica.begin_session)
             yield session
         finally:
-            session.state.has_ended = True
+            session.has_ended = True
             self._session_slots.remove(slot)
-
-
-class Session:
-    """Others may use its copy between its calls."""
-
-    def __init__(self, scheduler: Scheduler, slot: object) -> None:
-        self._scheduler, self._slot, self.state = scheduler, slot, PrivateState()
-
-    def use_copy(self, method: Callable[..., Any], *args: Any) -> None:
-        """Calls `method(replica, state, ...)`, which counts as no call."""
-        self._scheduler.call_on(self._slot, Job(), lambda own, _: [method(own, self.state, *args)])
-
-    def call(self, number: int, /, *args: Any, **kwargs: Any) -> Any:
-        job = Job(number, args)
-        job.state = self.state
-        if kwargs:
-            job.whole = lambda replica: replica.call(self.state, number, args, kwargs)
-        return self._scheduler.call_on(self._slot, job)
 
 
 class Served:
@@ -120,34 +87,33 @@ class Served:
         self, given: Any, numbers: Iterator[int], backend: TheanoBackend, whole_pool: object
     ) -> None:
         parts = _parts_of(given)
-        self._given, self._backend, self._is_plain = given, backend, "" in parts
+        self._given, self._backend = given, backend
         self._numbers = [next(numbers) for _ in parts]
-        self.access, self._real = backend.reading, None
+        self.access = backend.reading
+        self.job: Callable[..., Job] = self._whole_job
         if any(cells_of(part).changed for part in parts.values()):
             self.access = access_for(*parts.values(), scratch=(whole_pool,), for_pool=True)
-            self._real = _assemble(given, [unaliased(part) for part in parts.values()])
-        self.job: Callable[..., Job] = self._whole_job
-        if len(parts) == 1 and self._real is None:
+            self._real = _assemble(given, list(map(unaliased, parts.values())))
+            self.job = self._real_job
+        elif len(parts) == 1:
             self.job = partial(backend.job_or_else, self._numbers[0], "" not in parts, self.job)
 
     def _whole_job(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Job:
-        if self._real is None:
-            return whole_job(lambda replica: self.assembled(replica.function)(*args, **kwargs))
-        run = partial(call_with_access, self.access, self._call_real, args, kwargs)
-        return whole_job(lambda _: run(), uses_replica=False)
+        return whole_job(lambda replica: self._assembled(replica.function)(*args, **kwargs))
 
-    def _call_real(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._backend.real_calls["it changes the real variables"] += 1
-        return self._real and self._real(*args, **kwargs)
+    def _real_job(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Job:
+        def run() -> Any:
+            self._backend.real_calls["it changes the real variables"] += 1
+            return self._real(*args, **kwargs)
 
-    def assembled(self, part_for: Callable[[int], Callable[..., Any]]) -> Callable[..., Any]:
+        return whole_job(lambda _: call_with_access(self.access, run), uses_replica=False)
+
+    def _assembled(self, part_for: Callable[[int], Callable[..., Any]]) -> Callable[..., Any]:
         """It is called as the given function is, and runs `part_for(number)`."""
         return _assemble(self._given, list(map(part_for, self._numbers)))
 
     def in_session(self, session: Session) -> Callable[..., Any]:
-        if self._is_plain:
-            return partial(session.call, self._numbers[0])
-        return self.assembled(partial(partial, session.call))
+        return self._assembled(partial(partial, session.call))
 
 
 class FunctionPool(TheanoPool):
@@ -186,7 +152,7 @@ class FunctionPool(TheanoPool):
         self._is_list = isinstance(function, (list, tuple))
         given = list(function) if self._is_list else [function]
         limits = max_batch_size, max_waiting, queue_timeout, max_memory
-        super().__init__(given, size, devices, private_streams, replay, *limits)
+        super().__init__(given, Options(size, devices, private_streams, replay, *limits))
         self._prepare = _refuse_call if self._is_list else self._functions[0].job
 
     def __getitem__(self, index: int) -> Callable[..., Any]:

@@ -1,40 +1,37 @@
-"""Makes and runs the jobs of Theano's pools. In Python it would take a fifth of a quick call."""
+"""The path of every call, from its job to its recording. In Python it would take a third of a
+quick call.
+"""
 
 cimport cython
 
-from threadctx._libraries.theano.pool.lookup cimport Lookup
 from threadctx._serving.locks cimport is_inside_update
 from threadctx._serving.requests cimport Call
 
 import sys
 
+from threadctx._serving.replay.policy import Purpose
+
 NO_ROWS = "its arguments are not arrays with the same number of rows"
+
+cdef enum:
+    MAX_KEYED_BYTES = 256
 
 
 @cython.final
 cdef class Job(Call):
-    """A call of function `number`, with a session's `state` or None; or else `whole(replica)`.
+    """A call of function `number`, in a `session` or None; or else `whole(replica)`.
 
     `given` has the caller's own arguments, if the model may be replaced while it waits.
     """
 
     cdef public Py_ssize_t number
-    cdef public object args, state, finish, whole, given
+    cdef public object args, session, finish, whole, given
 
-    def __init__(self, number=-1, args=()):
-        self.number, self.args = number, args
+    def __init__(self, number=-1, args=(), session=None):
+        self.number, self.args, self.session = number, args, session
 
-
-cdef class QuickReplica:
-    """`quick` has the Lookup of each function that needs nothing done before a replay, or None.
-
-    If it `has_state`, that holds only for the session whose state is its `occupant`.
-    `counts` has the calls by why they were not replayed, and `reason` says that of the last one.
-    """
-
-    cdef public list quick
-    cdef public object reseeded, counts, reason, occupant
-    cdef public bint has_state
+    cdef finished(self, result):
+        return result if self.finish is None else self.finish(result)
 
 
 def whole_job(run, *, uses_replica=True):
@@ -45,7 +42,7 @@ def whole_job(run, *, uses_replica=True):
 
 
 cdef class Jobs:
-    """The part of the back end that every call passes through. A subclass has `run_together`.
+    """The back end's part. A subclass has `run_joined` and `run_in_parts`.
 
     Once `model.outputs` is no longer `outputs`, it passes each job to `run_outdated`.
     """
@@ -93,35 +90,23 @@ cdef class Jobs:
 
     def run(self, QuickReplica replica, calls):
         cdef Job job = calls[0]
-        cdef Lookup lookup
-        cdef bint is_in_place
         if job.given is not None and self.model.outputs is not self.outputs:
             return [self.run_outdated(*(<Job>each).given) for each in calls]
         if not job.uses_replica:
             return [job.whole(replica)]
         replica.reason = None
-        if len(calls) > 1 or job.rows > self.max_rows:
-            results = self.run_together(replica, calls)
+        if len(calls) > 1:
+            results = self.run_joined(replica, calls)
             replica.counts[replica.reason] += len(calls)
-            return results
-        if job.state is None:
-            is_in_place = not replica.has_state
-        else:
-            is_in_place = job.state is replica.occupant and not job.state.has_ended
-        lookup = replica.quick[job.number] if job.whole is None and is_in_place else None
-        if lookup is not None and not replica.reseeded.any and not is_inside_update():
-            if (outputs := lookup.replay(job.args)) is not None:
-                replica.counts[None] += 1
-                result = lookup.shape_result(outputs)
-                return [result if job.finish is None else job.finish(result)]
+            return [(<Job>each).finished(result) for each, result in zip(calls, results)]
         try:
-            if job.whole is None:
-                result = replica.call(job.state, job.number, job.args)
-            else:
-                result = job.whole(replica)
+            if job.whole is not None:
+                return [job.whole(replica)]
+            if job.rows > self.max_rows:
+                return [job.finished(self.run_in_parts(replica, job))]
+            return [job.finished(replica.call(job.number, job.args, job.session))]
         finally:
             replica.counts[replica.reason] += 1
-        return [result if job.finish is None else job.finish(result)]
 
 
 cdef object converted(cell, value):
@@ -129,3 +114,87 @@ cdef object converted(cell, value):
         return cell.type.filter(value, cell.strict, cell.allow_downcast)
     except Exception:
         return None  # alone, the call gets Theano's own error
+
+
+cdef class QuickReplica:
+    """A copy's part. A subclass has `catch_up` and `call_slowly`.
+
+    `replayers` has a Lookup or None for each function. The `occupant` is the session whose state
+    is in the cells. `counts` has the calls by why they were not replayed, and `reason` says that of
+    the last one.
+    """
+
+    cdef public list replayers
+    cdef public object mirror, reseeded, counts, reason, occupant
+    cdef public bint has_state
+
+    cpdef call(self, Py_ssize_t number, args, session=None, kwargs=None, purpose=Purpose.SERVE):
+        cdef Lookup lookup = self.replayers[number]
+        if session is None:
+            is_in_place = not self.has_state
+        else:
+            is_in_place = session is self.occupant and not session.has_ended
+        if not is_in_place or self.mirror is not None or self.reseeded.any or is_inside_update():
+            self.catch_up(session)
+        if lookup is not None and not kwargs and (outputs := lookup.replay(args)) is not None:
+            return lookup.shape_result(outputs)
+        return self.call_slowly(number, args, kwargs or {}, purpose)
+
+
+cdef class Lookup:
+    """A replayer's part.
+
+    `fed` says which arguments go straight to the GPU. `hidden` has the cells that the host reads,
+    and `state` those that the copy changes. `weights` pairs the cell of each real weight with a
+    cell of the value that the recordings read.
+    """
+
+    cdef public list fed, hidden, state, weights
+    cdef public object shape_result
+    cdef dict recordings
+    cdef object array_type
+
+    def __init__(self, dict recordings):
+        self.recordings, self.array_type = recordings, sys.modules["numpy"].ndarray
+
+    cpdef key_of(self, args, list hidden):
+        """All that a recording depends on, or None if a value is not in a form that one can take.
+
+        That is the layouts of the arrays, and the values of those that the host reads.
+        """
+        cdef list key = [cell[0].shape for cell in self.state]
+        cdef Py_ssize_t at, count = len(self.fed)
+        if len(args) != count:
+            return None
+        for at in range(count + len(hidden)):
+            value = args[at] if at < count else hidden[at - count][0]
+            is_fed = at < count and self.fed[at]
+            if type(value) is int and not is_fed:
+                key.append(value)
+            elif type(value) is not self.array_type or not value.flags.c_contiguous:
+                return None
+            elif is_fed or value.nbytes <= MAX_KEYED_BYTES:
+                key.append((value.dtype, value.shape, is_fed or value.tobytes()))
+            else:
+                return None
+        return tuple(key)
+
+    cpdef list replay(self, args):
+        """The outputs, if a recording fits the call just as it is."""
+        recording = self.recordings.get(self.key_of(args, self.hidden))
+        if recording is None or not all_same(self.weights) or not all_same(recording.state):
+            return None
+        return self.launch(recording, args)
+
+    cpdef list launch(self, recording, args):
+        """None after a bad index. The state is then as it was."""
+        outputs = recording.run([args[at] for at in range(len(self.fed)) if self.fed[at]])
+        return recording.undo() if recording.flag[0] else outputs
+
+
+cpdef bint all_same(list pairs) except -1:
+    """Whether, in each pair of cells, both hold the same object."""
+    for one, other in pairs:
+        if (<list>one)[0] is not (<list>other)[0]:
+            return False
+    return True

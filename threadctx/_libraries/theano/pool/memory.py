@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from threadctx._errors import DriverError, ThreadCtxError
 from threadctx._serving.replay.cache import NotRecorded
@@ -21,11 +23,18 @@ def failures() -> tuple[type[Exception], ...]:
     return NotRecorded, *gpu_refusals(), *from_ops
 
 
-def cannot_serve(device: int, cause: BaseException) -> ThreadCtxError:
-    return ThreadCtxError(
-        f"cuda{device} cannot hold the pool's copy of the model ({cause}). Free memory there, "
-        "or leave it out of `devices`."
-    )
+@contextmanager
+def naming_a_full_gpu(device: int | None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        release_frames(error)  # they hold what was made so far
+        if device is None or not isinstance(error, gpu_refusals()):
+            raise
+        raise ThreadCtxError(
+            f"cuda{device} cannot hold the pool's copy of the model ({error}). Free memory there, "
+            "or leave it out of `devices`."
+        ) from error
 
 
 def release_frames(error: BaseException) -> None:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import sys
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 from threadctx._driver.streams import Stream
 from threadctx._libraries.theano import native
 from threadctx._libraries.theano.graphs import Cell
-from threadctx._libraries.theano.pool.memory import cannot_serve, gpu_refusals
+from threadctx._libraries.theano.pool.memory import naming_a_full_gpu
 from threadctx._serving.locks import AccessSet, ChangeTracker, call_with_access
 
 
@@ -19,7 +20,7 @@ class Mirror:
     Make it, and use it, under a lock that reads them.
     """
 
-    def __init__(self, device: int, source: Any, cells: list[Cell]) -> None:
+    def __init__(self, device: int, source: Any, cells: Iterable[Cell]) -> None:
         self._gpuarray = sys.modules["pygpu"].gpuarray
         self.device = device
         # With no cache, memory goes back to the driver as soon as an array is dropped.
@@ -57,10 +58,8 @@ class Mirror:
         order = "C" if value.flags.c_contiguous else "F"
         copy = old
         if old is None or (old.shape, old.strides) != (value.shape, value.strides):
-            try:
+            with naming_a_full_gpu(self.device):
                 copy = self._gpuarray.empty(value.shape, value.dtype, order, context=self.context)
-            except gpu_refusals() as error:
-                raise cannot_serve(self.device, error) from error
         if value.size:
             native.transfer(copy, value)
         for stream in native.streams(self.context.ptr):

@@ -11,8 +11,11 @@ from collections.abc import Iterator
 from itertools import filterfalse
 from typing import Any
 
+from threadctx._driver import graphs
+from threadctx._libraries.theano import native
 from threadctx._libraries.theano.graphs import all_nodes, inner_functions, is_on_gpu
 from threadctx._libraries.theano.pool import safe_ops
+from threadctx._libraries.theano.pool.replica_contexts import Needs
 
 
 class OpReason(str):
@@ -21,10 +24,23 @@ class OpReason(str):
     op: str
 
 
-def _blame(op: Any, text: str) -> OpReason:
-    reason = OpReason(text.format(type(op).__name__))
-    reason.op = type(op).__name__
+def blame(op: str, text: str, where: str = "") -> OpReason:
+    reason = OpReason(text.format(op) + where)
+    reason.op = op
     return reason
+
+
+def set_up_skip_reason(function: Any, needs: Needs) -> str | None:
+    """Why it cannot be replayed, whatever its graph does."""
+    if len(needs.contexts) != 1:
+        return "it does not run on one CUDA GPU"
+    if needs.tied:
+        return f"{needs.tied} must use Theano's own stream"
+    if not graphs.are_supported() or len(native.streams(needs.contexts[0].ptr)) > 1:
+        return "it needs CUDA 11.4 or later, and gpuarray.single_stream=True"
+    if not hasattr(function.fn, "storage_map"):
+        return "it needs one of Theano's usual linkers, such as cvm"
+    return "its mode checks each op" if getattr(function.maker.linker, "callback", None) else None
 
 
 def skip_reason(function: Any) -> str | None:
@@ -45,12 +61,11 @@ def _skip_reasons(function: Any) -> Iterator[str]:
     if any(type(spec.variable.type) is not tensor_type for spec in maker.outputs):
         yield "it returns something other than an array on the host"
     for node in all_nodes(function):
-        unsafe = [] if safe_ops.is_safe(node) else [node.op]
-        unsafe += filterfalse(safe_ops.is_pure, _scalar_ops(getattr(node.op, "scalar_op", None)))
-        for op in unsafe:
-            yield _blame(op, "{} is not known to be safe to record")
+        for op in safe_ops.impure_scalar_ops(node.op) if safe_ops.is_safe(node) else [node.op]:
+            yield blame(type(op).__name__, "{} is not known to be safe to record")
         if _reads_gpu_data(node) and not _is_final_download(node, maker.fgraph):
-            yield _blame(_host_reader(node).op, "the host computes {} with a result of the GPU")
+            reader = type(_host_reader(node).op).__name__
+            yield blame(reader, "the host computes {} with a result of the GPU")
 
 
 def _host_reader(node: Any) -> Any:
@@ -58,13 +73,6 @@ def _host_reader(node: Any) -> Any:
     clients = node.outputs[0].clients if is_download(node.outputs[0]) else ()
     users = (user for user, _ in clients if user != "output")
     return next(filterfalse(needs_only_shapes, users), node)
-
-
-def _scalar_ops(op: Any) -> Iterator[Any]:
-    if op is not None:
-        yield op
-        for node in getattr(getattr(op, "fgraph", None), "apply_nodes", ()):
-            yield from _scalar_ops(node.op)
 
 
 def _reads_gpu_data(node: Any) -> bool:

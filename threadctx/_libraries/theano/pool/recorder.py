@@ -6,39 +6,51 @@ import copy
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate, compress
+from itertools import compress
 from typing import Any
 
 from threadctx._driver.graphs import Graph
 from threadctx._libraries.theano import native
 from threadctx._libraries.theano.graphs import Cell, all_functions, intermediate_cells
 from threadctx._libraries.theano.pool import recordable
-from threadctx._libraries.theano.pool.lookup import Replayable
 from threadctx._libraries.theano.pool.replica_contexts import ReplicaContexts
+from threadctx._libraries.theano.pool.results import as_list
 from threadctx._libraries.theano.pool.scan_loop import scans_without_copies
 from threadctx._serving.replay.cache import NotRecorded
+from threadctx._serving.replay.launcher import ArrayLauncher
 
-_ALIGNMENT = 256
+Results = list[tuple[Any, bool]]  # each array, and whether it is a download
 
 
-class Recording(Replayable):
-    """A graph of `work()` in a copy's context. It holds only while the cells in `state` have the
-    arrays that they have now. `find_outputs()` gives those that each launch fills.
+class Recording(ArrayLauncher):
+    """A graph of `work(inputs)` in a copy's context, where `inputs` are like `examples`.
+
+    It holds the arrays in `keeps`. A kernel sets `flag[0]` if it meets a bad index.
     """
+
+    state: list[tuple[Cell, Cell]]  # it fits only while both cells of each pair agree
+    saved: list[tuple[Any, Any]]  # each buffer of the state, with its value before the launch
 
     def __init__(
         self,
         contexts: ReplicaContexts,
-        memory: native.RecordedMemory,
-        work: Callable[[], object],
-        state: list[Cell],
-        inputs: Sequence[Any] = (),
-        find_outputs: Callable[[], list[Any]] = list,
+        work: Callable[[list[Any]], Results],
+        examples: list[Any],
+        keeps: list[Any],
     ) -> None:
-        self.state, self.flag = [(cell, [cell[0]]) for cell in state], memory.index_flag()
-        graph = Graph(contexts.stream, partial(memory.collect, work), small_kernels_first=True)
-        super().__init__(graph, contexts.weights_stream, inputs, find_outputs())
-        self.memory = memory, graph
+        import numpy as np
+
+        memory, results = native.RecordedMemory(contexts.context), Results()
+        inputs = [np.ndarray(x.shape, x.dtype, memory.new_input(x.nbytes)) for x in examples]
+        capture = partial(memory.collect, lambda: results.extend(work(inputs)))
+        graph = Graph(contexts.stream, capture, small_kernels_first=True)
+        super().__init__(graph, contexts.weights_streams[0], inputs, _outputs(results, memory))
+        self.memory, self.flag, self._keeps = (memory, graph), memory.index_flag(), keeps
+
+    def undo(self) -> None:
+        self.flag[0] = 0
+        for buffer, before in self.saved:
+            buffer[...] = before
 
 
 def record(
@@ -52,45 +64,27 @@ def record(
 
     The cells of `state` must hold their fixed buffers.
     """
-    import numpy as np
+    buffers, saved = [cell[0] for cell in state], list[Any]()
 
-    arrays, buffers = list(compress(args, fed)), [cell[0] for cell in state]
-    sizes = (-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays)
-    *offsets, total = accumulate(sizes, initial=0)
-    memory, undo, results = native.RecordedMemory(contexts.context, total), list[Any](), list[Any]()
-    # Unlike the real values, so that the check of the recording shows any that were baked in.
-    np.frombuffer(memory.inputs(), "uint8")[...] = 0x5A
-    staged = [np.ndarray(a.shape, a.dtype, memory.inputs(), at) for a, at in zip(arrays, offsets)]
-
-    def work() -> None:
+    def work(inputs: list[Any]) -> Results:
         if recordable.checks_indexes(function):
-            undo.extend((buffer, buffer.copy()) for buffer in buffers)
-        unused = iter(staged)  # the rest are copied, since Theano may destroy an argument
+            saved.extend((buffer, buffer.copy()) for buffer in buffers)
+        unused = iter(inputs)  # the rest are copied, since Theano may destroy an argument
         given = [next(unused) if is_fed else copy.copy(arg) for arg, is_fed in zip(args, fed)]
-        results.extend(as_list(function, contexts.call(function, *given)))
+        results = as_list(contexts.call(function, *given))
         _store_in_place(state, buffers)
-
-    def find_outputs() -> list[Any]:
-        return _outputs(function, results, memory.downloads())
+        return list(zip(results, map(recordable.is_download, function.maker.fgraph.outputs)))
 
     _forget_intermediates(function)
     try:
         with scans_without_copies(function):
-            recording = Recording(contexts, memory, work, state, staged, find_outputs)
+            recording = Recording(contexts, work, list(compress(args, fed)), buffers)
     finally:
         _forget_intermediates(function)
         for cell, buffer in zip(state, buffers):
             cell[0] = buffer
-    recording.undo = undo
+    recording.state, recording.saved = [(cell, [cell[0]]) for cell in state], saved
     return recording
-
-
-def as_list(function: Any, result: Any) -> list[Any]:
-    if function.return_none:
-        return []
-    if function.output_keys is not None:
-        return [result[key] for key in function.output_keys]
-    return [result] if function.unpack_single else result
 
 
 def _store_in_place(state: list[Cell], buffers: list[Any]) -> None:
@@ -116,23 +110,19 @@ def _forget_intermediates(function: Any) -> None:
             cell[0] = None
 
 
-def _outputs(
-    function: Any, results: list[Any], downloads: list[tuple[int, memoryview]]
-) -> list[Any]:
+def _outputs(results: Results, memory: native.RecordedMemory) -> list[Any]:
     """Where each output is after a launch. The host's own are the same every time."""
     import numpy as np
 
-    pinned, outputs = dict(downloads), []
-    expected = 0
-    for variable, result in zip(function.maker.fgraph.outputs, results):
-        if recordable.is_download(variable) and result.size:
+    pinned, outputs, expected = dict(memory.downloads), [], 0
+    for result, is_download in results:
+        if is_download and result.size:
             expected += 1
-            memory = pinned.get(result.ctypes.data)
-            if memory is None or len(memory) != result.nbytes:
+            if len(view := pinned.get(result.ctypes.data, b"")) != result.nbytes:
                 raise NotRecorded("an output was not downloaded whole")
-            outputs.append(np.ndarray(result.shape, result.dtype, memory, strides=result.strides))
+            outputs.append(np.ndarray(result.shape, result.dtype, view, strides=result.strides))
         else:
             outputs.append(np.array(result))
-    if len(downloads) != expected:
+    if len(memory.downloads) != expected:
         raise NotRecorded("an op reads from the GPU in the middle of the call")
     return outputs

@@ -11,16 +11,16 @@ from collections.abc import Callable
 from typing import Any
 
 from threadctx._errors import ThreadCtxError
+from threadctx._libraries.theano.functions import call_without_access
 from threadctx._libraries.theano.graphs import Cell, attributes_of, inner_functions, kept_inputs
+
+CellFor = Callable[[Any, Cell], Cell]
 
 
 def relink(
-    function: Any,
-    cell_for: Callable[[Any, Cell], Cell],
-    adopt: Callable[[Any], Any],
-    in_scan: bool = False,
+    function: Any, cell_for: CellFor, adopt: Callable[[Any], Any], in_scan: bool = False
 ) -> Any:
-    """A function with storage of its own. Call this with the compile lock held.
+    """A function with storage of its own, which takes no lock. Hold the compile lock.
 
     `cell_for` chooses the cell of each kept input. `adopt` converts each constant.
     """
@@ -53,12 +53,11 @@ def relink(
     with theano.change_flags(compute_test_value="off"):
         result = duplicate.create(storage)
     result.trust_input = function.trust_input
+    call_without_access(result)
     return result
 
 
-def _copy_graph(
-    fgraph: Any, cell_for: Callable[[Any, Cell], Cell], adopt: Callable[[Any], Any]
-) -> Any:
+def _copy_graph(fgraph: Any, cell_for: CellFor, adopt: Callable[[Any], Any]) -> Any:
     import theano
 
     inputs, outputs = theano.gof.graph.clone(fgraph.inputs, fgraph.outputs)

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import copy
-import operator
 from collections.abc import Callable, Hashable
-from itertools import compress
 from typing import Any
 
 from threadctx._libraries.theano.graphs import Cell, is_on_gpu
 from threadctx._libraries.theano.pool import recordable
-from threadctx._libraries.theano.pool.comparing import changed_alike, is_close
-from threadctx._libraries.theano.pool.fixed_state import FixedState
-from threadctx._libraries.theano.pool.lookup import Lookup
+from threadctx._libraries.theano.pool.cells import FixedState, Link
+from threadctx._libraries.theano.pool.jobs import Lookup, all_same
 from threadctx._libraries.theano.pool.memory import failures, release_frames
-from threadctx._libraries.theano.pool.recorder import Recording, as_list, record
+from threadctx._libraries.theano.pool.recorder import Recording, record
 from threadctx._libraries.theano.pool.replica_contexts import ReplicaContexts
+from threadctx._libraries.theano.pool.results import as_list, changed_alike, is_close, shaper_for
 from threadctx._serving.replay.cache import BEING_RECORDED, NO_MEMORY, GraphCache, NotRecorded
 from threadctx._serving.replay.policy import Action, Purpose, Safety
 
@@ -23,27 +21,29 @@ _MAX_ARGUMENT_BYTES = 64 << 20
 
 
 class Replayer(Lookup):
-    """`private` holds the ids of the cells that are the copy's own state."""
+    """`private` has the cells that are the copy's own state. Recordings end when a link moves."""
 
     def __init__(
         self,
         function: Any,
-        own_contexts: ReplicaContexts,
+        contexts: ReplicaContexts,
         fixed: FixedState,
-        weights: list[tuple[Cell, Cell]],
-        private: set[int],
+        links: list[Link],
+        private: list[Cell],
         budget: int,
     ) -> None:
-        self._function, self._own_contexts, self._fixed = function, own_contexts, fixed
-        maker = function.maker
+        self.cache = GraphCache[Recording](budget)
+        super().__init__(self.cache.recordings)
+        self._function, self._contexts, self._fixed, self._links = function, contexts, fixed, links
+        maker, private_ids = function.maker, set(map(id, private))
         inputs = list(zip(maker.inputs, maker.fgraph.inputs, function.input_storage))
         self._containers = [container for spec, _, container in inputs if not spec.implicit]
-        fed = [recordable.is_only_uploaded(v) for spec, v, _ in inputs if not spec.implicit]
+        self.fed = [recordable.is_only_uploaded(v) for spec, v, _ in inputs if not spec.implicit]
         kept = [(is_on_gpu(v), container.storage) for spec, v, container in inputs if spec.implicit]
-        hidden = [cell for on_gpu, cell in kept if not on_gpu]
-        state = [cell for on_gpu, cell in kept if on_gpu and id(cell) in private]
-        super().__init__(GraphCache(budget), fed, hidden, state, weights)
-        self.shape_result = _result_shaper(function)
+        self.hidden = [cell for on_gpu, cell in kept if not on_gpu]
+        self.state = [cell for on_gpu, cell in kept if on_gpu and id(cell) in private_ids]
+        fixed.cells.update({id(cell): cell for cell in self.state})
+        self.weights, self.shape_result = [], shaper_for(function)
 
     def call(
         self, args: Any, kwargs: Any, ordinary: Callable[..., Any], purpose: Purpose
@@ -52,9 +52,9 @@ class Replayer(Lookup):
 
         `ordinary(args, kwargs)` makes it the ordinary way.
         """
-        if self.is_stale:  # a weight has moved
-            self.is_stale = False
+        if not all_same(self.weights):
             self.cache.keep_newest(0)
+        self.weights = [(link.real, link.seen) for link in self._links]
         try:
             converted, key = self._convert(args, kwargs)
         except NotRecorded as refusal:
@@ -67,8 +67,7 @@ class Replayer(Lookup):
             if action is Action.REPLAY:
                 for cell in self.state:
                     self._fixed.move_in(cell)
-                outputs = self.cache.recordings[key].run(list(compress(converted, self.fed)))
-                if outputs is not None:
+                if (outputs := self.launch(self.cache.recordings[key], converted)) is not None:
                     return self.shape_result(outputs), None
                 reason = "an index was out of bounds"  # the ordinary call raises Theano's own error
         return self._call_with_room(ordinary, args, kwargs), reason
@@ -142,22 +141,12 @@ class Replayer(Lookup):
         for cell, value in zip(self.state, before):
             cell[0] = value
             self._fixed.move_in(cell)
-        recording = record(self._function, self._own_contexts, args, self.fed, self.state)
-        outputs = recording.run(list(compress(args, self.fed)))
+        recording = record(self._function, self._contexts, args, self.fed, self.state)
+        outputs = self.launch(recording, args)
         if not (
             outputs is not None
-            and all(map(is_close, outputs, as_list(self._function, result)))
+            and all(map(is_close, outputs, as_list(result)))
             and changed_alike(before, [cell[0] for cell in self.state], after)
         ):
             raise NotRecorded("its recording gave another answer")
         return recording
-
-
-def _result_shaper(function: Any) -> Callable[[Any], Any]:
-    """The opposite of `as_list`."""
-    keys = function.output_keys
-    if function.return_none:
-        return lambda outputs: None
-    if keys is not None:
-        return lambda outputs: dict(zip(keys, outputs))
-    return operator.itemgetter(0) if function.unpack_single else list

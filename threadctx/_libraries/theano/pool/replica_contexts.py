@@ -5,55 +5,77 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from threadctx._driver.streams import DEFAULT_STREAM, Stream, new_stream
 from threadctx._libraries.theano import names, native
-from threadctx._libraries.theano.graphs import contexts
+from threadctx._libraries.theano.graphs import (
+    all_nodes,
+    calls_cuda_directly,
+    contexts,
+    cuda_contexts_of,
+    is_cudnn,
+)
 from threadctx._libraries.theano.locking import call_with
 from threadctx._libraries.theano.pool.mirror import Mirror
 from threadctx._scope.calls import call_bound
 from threadctx._scope.scope import gpu_context
+from threadctx._serving.locks import is_inside_update
 from threadctx._serving.replay.launcher import wait_for
 
 
-class ReplicaContexts:
-    """With `private`, new contexts and so new streams. With a `mirror`, contexts on its GPU."""
+class Needs(NamedTuple):
+    contexts: list[Any]  # of CUDA
+    cudnn: bool
+    tied: str  # the names of the ops that work only in Theano's own context
 
-    def __init__(
-        self,
-        originals: list[Any],
-        private: bool,
-        mirror: Mirror | None,
-        needs_cudnn: bool,
-        records: bool,
-    ) -> None:
-        self._gpuarray = sys.modules["pygpu"].gpuarray
-        self.mirror, self._needs_cudnn, self._records = mirror, needs_cudnn, records
-        self.originals, self._own = originals, {}
-        self.stream = DEFAULT_STREAM  # of the last private context
-        for original in originals:
+
+def needs_of(functions: list[Any]) -> Needs:
+    nodes = [node for function in functions for node in all_nodes(function)]
+    variables = [variable for node in nodes for variable in node.inputs + node.outputs]
+    variables += [variable for function in functions for variable in function.maker.fgraph.inputs]
+    on_cuda = cuda_contexts_of(variables)
+    direct = [node.op for node in nodes if on_cuda and calls_cuda_directly(node.op)]
+    tied = ", ".join(sorted({type(op).__name__ for op in direct if not is_cudnn(op)}))
+    return Needs(on_cuda, bool(direct), tied)
+
+
+class ReplicaContexts:
+    """With `private`, new contexts and so new streams. With a `mirror`, contexts on its GPU.
+
+    They replace the `originals`, of which there are none if the function's own will do.
+    """
+
+    def __init__(self, needs: Needs, private: bool, mirror: Mirror | None, records: bool) -> None:
+        self._gpuarray: Any = sys.modules.get("pygpu.gpuarray")
+        self.mirror, self._own = mirror, {}
+        for original in needs.contexts:
             device = mirror.device if mirror else gpu_context(original).device
             assert device is not None
-            self._own[original] = self._create(device) if private else _shared_context(device)
+            if private:
+                own = self._create(device, needs.cudnn, records)
+            else:
+                own = contexts()[names.name_on(device)] if mirror else original
+            if len(native.streams(own.ptr)) == 1:  # several copies are about to use the GPU
+                native.wait_before_reads(own.ptr)
+            if own is not original:
+                self._own[original] = self.context = own  # a recording has only one
+        self.originals = list(self._own)
         self._original = {own: original for original, own in self._own.items()}
         # The contexts whose memory ours can read in place.
-        self._readable = {mirror.context: self._own[originals[0]]} if mirror else self._own
+        self._readable = {mirror.context: self.context} if mirror else self._own
         self._own_streams = [Stream(s) for c in self._original for s in native.streams(c.ptr)]
-        self._readable_streams = [Stream(s) for c in self._readable for s in native.streams(c.ptr)]
-        # For a recording, which has one of each.
-        self.context, self.weights_stream = self._own[originals[0]], self._readable_streams[0]
+        self.weights_streams = [Stream(s) for c in self._readable for s in native.streams(c.ptr)]
 
-    def _create(self, device: int) -> Any:
+    def _create(self, device: int, needs_cudnn: bool, records: bool) -> Any:
         cache_path = sys.modules["theano"].config.gpuarray.cache_path or None
         context = self._gpuarray.init(
             f"cuda{device}", single_stream=True, kernel_cache_path=cache_path
         )
         with gpu_context(context):
-            self.stream = new_stream(blocking=False, for_recording=self._records)
+            self.stream = new_stream(blocking=False, for_recording=records)
         native.replace_stream(context.ptr, self.stream.handle)
-        native.wait_before_reads(context.ptr)
-        if self._needs_cudnn:
+        if needs_cudnn:
             context.cudnn_handle = sys.modules["theano.gpuarray.dnn"]._make_handle(context)
         weakref.finalize(self, lambda: native.stop_caching_kernels(context.ptr)).atexit = False
         return context
@@ -62,16 +84,23 @@ class ReplicaContexts:
         """During the call, Theano uses these contexts on this thread."""
         return call_with(names.replica_contexts, self._own, function, *args, **kwargs)
 
+    def wait_for_update(self) -> None:
+        if is_inside_update():
+            wait_for_default_streams(self.originals)
+
     def wait_for_originals(self) -> None:
-        for stream in self._readable_streams:
+        for stream in self.weights_streams:
             wait_for(stream)
 
     def finish(self) -> None:
         for stream in self._own_streams:
             wait_for(stream)
 
+    def _is_in(self, value: Any, table: dict[Any, Any]) -> bool:
+        return bool(table) and isinstance(value, self._gpuarray.GpuArray) and value.context in table
+
     def is_foreign(self, value: Any) -> bool:
-        return isinstance(value, self._gpuarray.GpuArray) and value.context in self._own
+        return self._is_in(value, self._own)
 
     def adopt_constant(self, value: Any) -> Any:
         if self.mirror and self.is_foreign(value):
@@ -85,7 +114,7 @@ class ReplicaContexts:
 
     def view(self, value: Any) -> Any:
         """A view, in our context, of an array that it can read. It keeps that array alive."""
-        if not isinstance(value, self._gpuarray.GpuArray) or value.context not in self._readable:
+        if not self._is_in(value, self._readable):
             return value
         context = self._readable[value.context]
         if not value.size:
@@ -105,25 +134,13 @@ class ReplicaContexts:
 
     def give_back(self, value: Any) -> Any:
         """A result, copied into the original context if it is in ours."""
-        if not isinstance(value, self._gpuarray.GpuArray) or value.context not in self._original:
+        if not self._is_in(value, self._original):
             return value
         return _transfer(value, self._original[value.context])
 
 
 def _transfer(value: Any, context: Any) -> Any:
     return (value if value.flags.c_contiguous else value.copy(order="C")).transfer(context)
-
-
-def _shared_context(device: int) -> Any:
-    context = contexts()[names.name_on(device)]
-    share_stream(context)
-    return context
-
-
-def share_stream(context: Any) -> None:
-    """Several copies are about to use this context at once."""
-    if len(native.streams(context.ptr)) == 1:
-        native.wait_before_reads(context.ptr)
 
 
 def wait_for_default_streams(contexts: list[Any]) -> None:

@@ -21,9 +21,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Callable
 
 from threadctx._libraries.theano.pool import safe_ops
-from threadctx._libraries.theano.pool.recordable import OpReason, _scalar_ops
+from threadctx._libraries.theano.pool.recordable import OpReason, blame
 
 Factors = Counter[Any]  # a product of lengths, each a number or a token that stands for one
+NO_ROW = "it does not return a row for each input"
 _TRIED = "a length that only a trial can show to be whole"
 
 
@@ -46,43 +47,29 @@ class Rows:
     inner: Factors = field(default_factory=Counter)
 
 
-def why_rows_mix(function: Any, scalars: dict[int, Any]) -> str | None:
-    """Why row i of an output may depend on more than row i of the inputs, or None.
+def prove_rows_apart(function: Any, scalars: dict[int, Any]) -> tuple[str | None, bool]:
+    """Why row i of an output may depend on more than row i of the inputs, or None; and whether
+    that None needs a trial.
 
     `scalars` has the 0-d inputs' values, by position among the explicit inputs. Updates are not
-    examined. None is conditional where `needs_one_row_trial` says so.
+    examined. The graph lacks the lengths that would show that a reshape to (-1, ...) divides one
+    row evenly. So a proof that assumes it holds only for those shapes of input at which a call with
+    one row succeeds and returns one row.
     """
-    for value in _outputs(function, scalars, []):
-        if isinstance(value, str):
-            return value
-        if not _on(value, 0) or value.outer or value.inner.keys() - {_TRIED}:
-            return "it does not return a row for each input"
-    return None
-
-
-def needs_one_row_trial(function: Any, scalars: dict[int, Any]) -> bool:
-    """Whether the proof assumes that a reshape to (-1, ...) divides one row evenly.
-
-    The graph lacks the lengths that would tell. The proof then holds for those shapes of input at
-    which a call with one row succeeds and returns one row.
-    """
-    assumed: list[Any] = []
-    _outputs(function, scalars, assumed)
-    return bool(assumed)
-
-
-def _outputs(function: Any, scalars: dict[int, Any], assumed: list[Any]) -> list[Any]:
-    given: dict[Any, Any] = {}
+    graph = _Graph({}, [])
     explicit = [spec.variable for spec in function.maker.inputs if not spec.implicit]
     for position, variable in enumerate(explicit):
         pattern = getattr(variable.type, "broadcastable", None)
         if pattern is None or pattern[:1] == (True,):
-            return ["it takes something other than an array with any number of rows"]
+            return "it takes something other than an array with any number of rows", False
         if pattern:
-            given[variable] = Rows(0)
+            graph.values[variable] = Rows(0)
         elif position in scalars:
-            given[variable] = _number(scalars[position], variable)
-    return _Graph(given, assumed).walk([spec.variable for spec in function.maker.outputs])
+            graph.values[variable] = _number(scalars[position], variable)
+    for value in graph.walk([spec.variable for spec in function.maker.outputs]):
+        if not _on(value, 0) or value.outer or value.inner.keys() - {_TRIED}:
+            return value if isinstance(value, str) else NO_ROW, False
+    return None, bool(graph.assumed)
 
 
 class _Graph:
@@ -154,7 +141,7 @@ def _why_impure(node: Any) -> str | None:
     if module.endswith((".rng_mrg", ".raw_random")):
         return "it draws random numbers"
     is_known = _name(node.op) in _RULES or safe_ops.is_pure(node.op) or module in _LINEAR_ALGEBRA
-    if is_known and all(map(safe_ops.is_pure, _scalar_ops(getattr(node.op, "scalar_op", None)))):
+    if is_known and not safe_ops.impure_scalar_ops(node.op):
         return None
     return _blame(node, "{} is not known to keep rows apart")
 
@@ -166,9 +153,7 @@ def _blame(node: Any, text: str) -> OpReason:
     stack = (getattr(node.outputs[0].tag, "trace", None) or [[]])[0]
     own = [frame for frame in stack if not frame[0].startswith(folders)]
     where = f", at {os.path.basename(own[-1][0])}:{own[-1][1]}" if own else ""
-    reason = OpReason(text.format(op) + where)
-    reason.op = op
-    return reason
+    return blame(op, text, where)
 
 
 def _is_number(value: Any) -> bool:

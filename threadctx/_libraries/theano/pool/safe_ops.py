@@ -59,3 +59,12 @@ def is_safe(node: Any) -> bool:
 def is_pure(op: Any) -> bool:
     """For an op on the host, or a scalar op inside an element-wise one."""
     return type(op).__module__.startswith(_HOST_MODULES)
+
+
+def impure_scalar_ops(op: Any) -> list[Any]:
+    """Those inside an element-wise op or a composite one, at any depth."""
+    inner = [node.op for node in getattr(getattr(op, "fgraph", None), "apply_nodes", ())]
+    inner = [op.scalar_op] if hasattr(op, "scalar_op") else inner
+    return [
+        found for each in inner for found in (impure_scalar_ops(each) if is_pure(each) else [each])
+    ]

@@ -6,26 +6,17 @@ from collections import Counter
 from typing import Any
 
 from threadctx._libraries.theano.compiling import compile_lock
-from threadctx._libraries.theano.functions import access_for, call_without_access
+from threadctx._libraries.theano.functions import access_for
 from threadctx._libraries.theano.graphs import Cell
 from threadctx._libraries.theano.pool import recordable
-from threadctx._libraries.theano.pool.copies import (
-    Needs,
-    needs_of,
-    set_up_skip_reason,
-)
-from threadctx._libraries.theano.pool.fixed_state import FixedState
-from threadctx._libraries.theano.pool.link import Link
+from threadctx._libraries.theano.pool.cells import FixedState, Link
 from threadctx._libraries.theano.pool.memory import failures, release_frames
 from threadctx._libraries.theano.pool.relink import relink
 from threadctx._libraries.theano.pool.replayer import Replayer
-from threadctx._libraries.theano.pool.replica_contexts import (
-    ReplicaContexts,
-    wait_for_default_streams,
-)
+from threadctx._libraries.theano.pool.replica_contexts import Needs, ReplicaContexts, needs_of
 from threadctx._libraries.theano.pool.stages import Stages
 from threadctx._scope.scope import gpu_context
-from threadctx._serving.locks import call_with_access, is_inside_update
+from threadctx._serving.locks import call_with_access
 from threadctx._serving.replay.cache import NotRecorded, budget_on
 from threadctx._serving.replay.policy import Purpose
 
@@ -40,7 +31,7 @@ class Step:
         self._function, self._counts, self._access = function, counts, access_for(function)
         self._copy: _Copy | None = None
         needs = needs_of([function])
-        self._skip_reason = set_up_skip_reason(function, needs)
+        self._skip_reason = recordable.set_up_skip_reason(function, needs)
         if self._skip_reason is None:
             try:
                 with compile_lock, gpu_context(needs.contexts[0]):
@@ -85,38 +76,32 @@ class _Copy:
     """
 
     def __init__(self, middle: Any, needs: Needs) -> None:
-        own = self._contexts = ReplicaContexts(needs.contexts, True, None, needs.cudnn, True)
+        own = self._contexts = ReplicaContexts(needs, private=True, mirror=None, records=True)
         self._links: list[Link] = []
         self._state: list[Cell] = []
         self._fixed = FixedState()
         self._function = own.call(relink, middle, self._cell_for, own.adopt_constant)
-        call_without_access(self._function)
+        budget = budget_on(own.stream.device, 1)
         self._replayer = Replayer(
-            self._function,
-            own,
-            self._fixed,
-            [(link.real, link.seen) for link in self._links],
-            set(map(id, self._state)),
-            budget_on(own.stream.device, 1),
+            self._function, own, self._fixed, self._links, self._state, budget
         )
 
     def _cell_for(self, spec: Any, real: Cell) -> Cell:
-        self._links.append(link := Link(real, self._contexts.view, None))
+        self._links.append(link := Link(real, self._contexts.view))
         if spec.update is not None:
             self._state.append(link.own)
         return link.own
 
     def call(self, args: tuple[Any, ...]) -> tuple[list[Any], str | None]:
         """The outputs, and why it was not replayed."""
-        if is_inside_update():
-            wait_for_default_streams(self._contexts.originals)
+        self._contexts.wait_for_update()
         if (outputs := self._replayer.replay(args)) is not None:
             return outputs, None
         for link in self._links:
-            self._replayer.is_stale |= link.real[0] is not link.seen[0]
             link.follow()
         views = [cell[0] for cell in self._state]
-        self._fixed.put(self._state, views)
+        for cell in self._state:
+            self._fixed.fix(cell, cell[0])
         self._contexts.wait_for_originals()
         try:
             outcome = self._replayer.call(args, {}, self._call_on_copies, Purpose.SERVE)

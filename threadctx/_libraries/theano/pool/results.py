@@ -1,11 +1,43 @@
-"""Whether two results differ by no more than rounding."""
+"""The forms of a function's result, and whether two differ by no more than rounding."""
 
 from __future__ import annotations
 
+import copy
+import operator
+from collections.abc import Callable
 from typing import Any
 
 _STEPS = 16  # of the dtype's precision
 _PART_OF_CHANGE = 0.01
+
+
+def as_list(result: Any) -> list[Any]:
+    if type(result) is dict:
+        return list(result.values())
+    return result if type(result) is list else [] if result is None else [result]
+
+
+def shaper_for(function: Any) -> Callable[[Any], Any]:
+    """The opposite of `as_list`."""
+    keys = function.output_keys
+    if function.return_none:
+        return lambda outputs: None
+    if keys is not None:
+        return lambda outputs: dict(zip(keys, outputs))
+    return operator.itemgetter(0) if function.unpack_single else list
+
+
+def map_outputs(result: Any, convert: Callable[[Any], Any]) -> Any:
+    if type(result) is dict:
+        return {key: convert(value) for key, value in result.items()}
+    return list(map(convert, result)) if type(result) is list else convert(result)
+
+
+def unaliased(function: Any) -> Callable[..., Any]:
+    """The function, with results that its next call leaves alone."""
+    if not any(spec.borrow for spec in function.maker.outputs):
+        return function  # type: ignore[no-any-return]
+    return lambda *args, **kwargs: map_outputs(function(*args, **kwargs), copy.deepcopy)
 
 
 def is_close(found: Any, expected: Any) -> bool:
