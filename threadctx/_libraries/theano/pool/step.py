@@ -53,7 +53,7 @@ class Step:
             except failures() as error:
                 skip_reason = _explain(error)
                 release_frames(error)
-                self._copy.release_memory()
+                self._copy.follow()  # which frees the state's copies, for the function itself
             else:
                 self._counts[reason] += 1
                 return self._stages.after(values, crossings)
@@ -97,8 +97,7 @@ class _Copy:
         self._contexts.wait_for_update()
         if (outputs := self._replayer.replay(args)) is not None:
             return outputs, None
-        for link in self._links:
-            link.follow()
+        self.follow()
         views = [cell[0] for cell in self._state]
         for cell in self._state:
             self._fixed.fix(cell, cell[0])
@@ -117,7 +116,6 @@ class _Copy:
         self._fixed.move_out()
         return self._contexts.call(self._function, *args)
 
-    def release_memory(self) -> None:
-        """That of the state's copies, which the function itself may now need."""
+    def follow(self) -> None:
         for link in self._links:
-            link.own[0] = None
+            link.follow()
