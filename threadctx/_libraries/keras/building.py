@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import sys
 import threading
+from collections import UserList
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -107,18 +108,9 @@ def _standardize(standardize: Callable[..., Any], model: Any, /, *args: Any, **k
     return call_with_access(compile_lock.access, standardize, model, *args, **kwargs)
 
 
-class _NameScopes(threading.local):
-    def __init__(self) -> None:
-        self._names: list[str] = []
-
-    def append(self, name: str) -> None:
-        self._names.append(name)
-
-    def pop(self) -> None:
-        del self._names[-1:]  # the scope may have opened before this was installed
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
+class _NameScopes(UserList[str], threading.local):
+    def pop(self, *_: Any) -> Any:
+        del self.data[-1:]  # the scope may have opened before this was installed
 
 
 class _TrackingSwitch(threading.local):

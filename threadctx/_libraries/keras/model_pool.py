@@ -20,7 +20,7 @@ from threadctx._libraries.theano.graphs import Cell, cells_of
 from threadctx._libraries.theano.locking import call_with
 from threadctx._libraries.theano.pool.copies import Options
 from threadctx._libraries.theano.pool.function_pool import Served, TheanoPool
-from threadctx._libraries.theano.pool.replica import Replica
+from threadctx._libraries.theano.pool.replica import Replica, Session
 from threadctx._patching.patches import require_supported
 from threadctx._scope import registry
 from threadctx._serving.locks import AccessSet, call_with_access, called_by_pool
@@ -201,9 +201,8 @@ class ModelPool(_Predictor, TheanoPool):
         with self._session() as session:
             # One prediction at a time, so that the batches of two do not interleave on its states.
             access = AccessSet(self._reading.reads.objects, (), [session], for_pool=True)
-            set_state = partial(session.use_copy, Replica.set_state)
-            reset = partial(_reset_states, self._model, self._state_cells, set_state)
-            yield ModelSession(self._model, self._functions[0].in_session(session), access, reset)
+            function = self._functions[0].in_session(session)
+            yield ModelSession(self._model, function, access, session, self._state_cells)
 
     def stats(self) -> dict[str, Any]:
         """As `FunctionPool.stats`. A reason that names an op also names its layer.
@@ -234,19 +233,16 @@ class ModelPool(_Predictor, TheanoPool):
 
 class ModelSession(_Predictor):
     def __init__(
-        self, model: Any, function: Any, access: AccessSet, reset: Callable[[], None]
+        self, model: Any, function: Any, access: AccessSet, session: Session, cells: list[Cell]
     ) -> None:
         super().__init__(model, function, access)
-        self._reset = reset
+        self._session, self._cells = session, cells
 
     def reset_states(self) -> None:
         """As `Model.reset_states`, for this session's states alone."""
-        self._reset()
-
-
-def _reset_states(model: Any, cells: list[Cell], set_state: Callable[[Any], None]) -> None:
-    access = AccessSet(changes=cells, for_pool=True)
-    set_state(call_with_access(access, _values_after, model.reset_states, cells))
+        access = AccessSet(changes=self._cells, for_pool=True)
+        values = call_with_access(access, _values_after, self._model.reset_states, self._cells)
+        self._session.use_copy(Replica.set_state, values)
 
 
 def _values_after(change: Callable[[], None], cells: list[Cell]) -> dict[int, Any]:

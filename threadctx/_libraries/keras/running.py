@@ -70,11 +70,8 @@ def _metric_variables(model: Any) -> list[Any]:
 
 
 def _totals_of(model: Any) -> _Totals:
-    state = vars(model)
-    totals: _Totals = state.get("_threadctx_totals") or state.setdefault(
-        "_threadctx_totals", _Totals()
-    )
-    return totals
+    totals: _Totals | None = vars(model).get("_threadctx_totals")
+    return totals or vars(model).setdefault("_threadctx_totals", _Totals())
 
 
 def _access_of(function: Any, totals: _Totals | None) -> AccessSet:
@@ -108,7 +105,6 @@ def guard_batches() -> None:
         replace(keras.Model, name, own, is_new=True)
     wrap(backend, "batch_set_value", _set_together)
     wrap(backend, "batch_get_value", _get_together)
-    wrap(keras.engine.network.Network, "get_weights", _get_weights)
     wrap(keras.engine.saving, "_serialize_model", _save_model)
     wrap(keras.engine.saving, "save_weights_to_hdf5_group", _save_weights)
 
@@ -233,10 +229,6 @@ def _read(variables: Any, read: Callable[..., Any], /, *args: Any, **kwargs: Any
 def _get_together(get_values: Callable[[Any], Any], xs: Any) -> Any:
     variables = list(xs)
     return _read(variables, get_values, variables)
-
-
-def _get_weights(get_weights: Callable[[Any], Any], model: Any) -> Any:
-    return _read(model.weights, get_weights, model)
 
 
 def _save_model(save: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:

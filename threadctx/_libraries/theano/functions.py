@@ -58,12 +58,12 @@ def _call_as_planned(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 @patch("theano", "reading and writing variables", essential=True)
 def guard_values(kind: type) -> None:
     """They wait for the calls that change or use the variable."""
-    for name in {"set_value", "zero"} & vars(kind).keys():
-        wrap(kind, name, _write_with_access)
+    if "zero" in vars(kind):
+        wrap(kind, "zero", _write_with_access)
     if "get_value" in vars(kind):
         wrap(kind, "get_value", _read_with_access)
-    if isinstance(value := vars(kind).get("value"), property):  # as in `function[variable] = ...`
-        replace(kind, "value", value.setter(functools.partial(_store_with_access, value.fset)))
+    if isinstance(value := vars(kind).get("value"), property):  # which set_value sets too
+        replace(kind, "value", value.setter(functools.partial(_write_with_access, value.fset)))
 
 
 def _create_bound(create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -90,16 +90,10 @@ def _planned_class(machine_class: Any) -> type:
     return type(machine_class.__name__, (machine_class,), {"__call__": call, "__slots__": ()})
 
 
-def _write_with_access(
-    write: Callable[..., Any], variable: Any, /, *args: Any, **kwargs: Any
-) -> Any:
-    access = AccessSet(changes=[variable.container.storage], overwrites=True)
-    return call_with_access(access, write, variable, *args, **kwargs)
-
-
-def _store_with_access(store: Any, container: Any, value: Any) -> None:
-    access = AccessSet(changes=[container.storage], overwrites=True)
-    call_with_access(access, store, container, value)
+def _write_with_access(write: Any, target: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`target` is a variable or its container."""
+    access = AccessSet(changes=[getattr(target, "container", target).storage], overwrites=True)
+    return call_with_access(access, write, target, *args, **kwargs)
 
 
 def _read_with_access(

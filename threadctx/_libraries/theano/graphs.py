@@ -105,17 +105,14 @@ class Cells(NamedTuple):
     random: list[Cell]  # the states of random streams, which a call moves on
 
 
-def _is_mrg_state(variable: Any) -> bool:
-    return bool(getattr(variable.tag, "is_rng", False))
-
-
 def cells_of(function: Any) -> Cells:
     random_type = sys.modules["theano.tensor.raw_random"].RandomStateType
     cells = Cells([], [], [])
     for spec, cell in kept_inputs(function).values():
+        is_mrg_state = getattr(spec.variable.tag, "is_rng", False)
         if spec.update is None:
             cells.read.append(cell)
-        elif isinstance(spec.variable.type, random_type) or _is_mrg_state(spec.variable):
+        elif isinstance(spec.variable.type, random_type) or is_mrg_state:
             cells.random.append(cell)
         else:
             cells.changed.append(cell)

@@ -51,16 +51,17 @@ def names_among(variables: Iterable[Any]) -> list[Name]:
 @patch("theano", "shared, and compiling for the GPU", essential=True)
 def place_work() -> None:
     """Variables go on the scope's GPU, and a function stays on the GPU of its variables."""
-    _place_variables()
-    _place_functions()
-
-
-def _place_variables() -> None:
-    back_end = sys.modules["theano.gpuarray.type"]
+    back_end, ops = sys.modules["theano.gpuarray.type"], sys.modules["theano.gpuarray.basic_ops"]
     original = back_end.gpuarray_shared_constructor
     placing = wrap(back_end, "gpuarray_shared_constructor", _construct)
     constructors = sys.modules["theano.compile"].shared.constructors
     constructors[:] = [placing if each is original else each for each in constructors]
+    # Theano's optimiser asks for the default context whenever a node has no input on a GPU.
+    named = "GpuArrayType GpuFromHost GpuToGpu GpuAlloc GpuAllocEmpty GpuEye GpuTri"
+    for class_name in vars(ops).keys() & named.split():
+        wrap(getattr(ops, class_name), "__init__", _name_the_default)
+    wrap(sys.modules["theano.compile.function_module"], "orig_function", _compile_at_home)
+    wrap(sys.modules["theano.gpuarray.opt"].GraphToGPU, "apply", _move_if_there_is_a_gpu)
 
 
 def _construct(construct: Callable[..., Any], value: Any, *args: Any, **options: Any) -> Any:
@@ -75,16 +76,6 @@ def _construct(construct: Callable[..., Any], value: Any, *args: Any, **options:
         if name is not None:
             options["target"] = name
     return construct(value, *args, **options)
-
-
-def _place_functions() -> None:
-    """Theano's optimiser asks for the default context whenever a node has no input on a GPU."""
-    ops = sys.modules["theano.gpuarray.basic_ops"]
-    named = "GpuArrayType GpuFromHost GpuToGpu GpuAlloc GpuAllocEmpty GpuEye GpuTri"
-    for class_name in vars(ops).keys() & named.split():
-        wrap(getattr(ops, class_name), "__init__", _name_the_default)
-    wrap(sys.modules["theano.compile.function_module"], "orig_function", _compile_at_home)
-    wrap(sys.modules["theano.gpuarray.opt"].GraphToGPU, "apply", _move_if_there_is_a_gpu)
 
 
 def _name_the_default(init: Callable[..., None], thing: Any, /, *args: Any, **kwargs: Any) -> None:

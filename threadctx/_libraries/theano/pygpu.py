@@ -47,6 +47,6 @@ class PygpuAdapter(Adapter):
             return None
         if (handle := cuda_api.current_context()) is not None:
             registry.prepare()
-            if not sharing.has_leaked(handle):
+            if handle not in sharing.leaked_handles:
                 return None
         return sharing.ref_for(default) if graphs.is_cuda(default) else None

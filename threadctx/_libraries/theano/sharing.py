@@ -23,7 +23,7 @@ _ABI = (3, 0)
 _SCHEDULES = {"single": 1, "multi": 4}  # CU_CTX_SCHED_SPIN, CU_CTX_SCHED_BLOCKING_SYNC
 
 _all_shared = False
-_leaked_handles: set[int] = set()
+leaked_handles: set[int] = set()  # the CUDA contexts that libgpuarray left on some thread's stack
 
 
 def ref_for(context: Any) -> ContextRef:
@@ -33,11 +33,6 @@ def ref_for(context: Any) -> ContextRef:
         )
     ref: ContextRef = context._threadctx_ref
     return ref
-
-
-def has_leaked(handle: int) -> bool:
-    """Whether libgpuarray has left this CUDA context on some thread's stack."""
-    return handle in _leaked_handles
 
 
 def describe(context: Any) -> str:
@@ -63,7 +58,7 @@ def share_all() -> None:
     leaked = [each for each in known if each.ptr and is_cuda(each) and native.has_leaked(each.ptr)]
     for context in known:
         share(context)
-    _leaked_handles.update(map(_checked_handle, leaked))
+    leaked_handles.update(map(_checked_handle, leaked))
     if not any(map(is_cuda, known)):
         _share_earlier_contexts()
     _bind_direct_calls()
@@ -100,7 +95,7 @@ def share(context: Any) -> None:
     if context.ptr and is_cuda(context):
         handle = _checked_handle(context)
         if native.has_leaked(context.ptr):
-            _leaked_handles.add(handle)
+            leaked_handles.add(handle)
         native.share(context.ptr)
         if context.bin_id.startswith(b"compute_1"):
             # libgpuarray has cut a capability of 10 or more to two digits. The driver translates
@@ -134,12 +129,7 @@ def _bind_direct_calls() -> None:
 
     They relied on libgpuarray's own push, which sharing turns off.
     """
-    _bind_with_blocks()
-    _bind_ipc_calls()
-
-
-def _bind_with_blocks() -> None:
-    context_class = sys.modules["pygpu"].gpuarray.GpuContext
+    gpuarray = sys.modules["pygpu"].gpuarray
 
     def enter(original: Any, context: Any) -> Any:
         if not is_cuda(context):
@@ -150,15 +140,10 @@ def _bind_with_blocks() -> None:
     def leave(context: Any, *error: Any) -> None:
         context._threadctx_block.__exit__(*error)
 
-    wrap(context_class, "__enter__", enter)
-    replace(context_class, "__exit__", leave)
-
-
-def _bind_ipc_calls() -> None:
-    gpuarray = sys.modules["pygpu"].gpuarray
-
     def call(context_of: Callable[[Any], Any], function: Any, first: Any, *args: Any) -> Any:
         return call_bound(gpu_context(context_of(first)), function, (first, *args), {})
 
+    wrap(gpuarray.GpuContext, "__enter__", enter)
+    replace(gpuarray.GpuContext, "__exit__", leave)
     wrap(gpuarray.GpuArray, "get_ipc_handle", partial(call, lambda array: array.context))
     wrap(gpuarray, "open_ipc_handle", partial(call, lambda context: context))

@@ -41,13 +41,10 @@ class _Snapshots(threading.local):
         for snapshot in taken:
             value = snapshot.real[0]
             # An array on a GPU is copied to the host, where there is room.
-            reduce = copyreg.dispatch_table.get(type(value)) if hasattr(value, "context") else None
-            snapshot[0] = ResultOf(*_flat(reduce(value))) if reduce else copy.deepcopy(value)
+            reduce: Any = hasattr(value, "context") and copyreg.dispatch_table.get(type(value))
+            load, args = reduce(value) if reduce else (None, ())
+            snapshot[0] = ResultOf(load, *args) if load else copy.deepcopy(value)
         return taken
-
-
-def _flat(reduced: Any) -> tuple[Any, ...]:
-    return reduced[0], *reduced[1]
 
 
 _snapshots = _Snapshots()

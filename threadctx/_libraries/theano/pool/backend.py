@@ -42,11 +42,9 @@ def _refuse_batching(functions: list[Any]) -> None:
 
 class TheanoBackend(Jobs, CopyMaker):
     def __init__(self, functions: list[Any], reading: AccessSet, options: Options) -> None:
-        Jobs.__init__(
-            self, functions, whole_number("max_batch_size", options.max_batch_size, 1) or 1
-        )
-        if self.max_rows > 1:
+        if (max_rows := whole_number("max_batch_size", options.max_batch_size, 1) or 1) > 1:
             _refuse_batching(functions)
+        Jobs.__init__(self, functions, max_rows)
         CopyMaker.__init__(self, functions, reading, options)
         self._pads = options.replay
         self._prove = lru_cache(64)(lambda at, given: prove_rows_apart(functions[at], dict(given)))

@@ -46,9 +46,7 @@ class TheanoPool(Pool[Any]):
         self._updating = AccessSet((), variables, [whole_pool], for_pool=True, overwrites=True)
         self._contexts = cuda_contexts_of(v for each in originals for v in each.maker.fgraph.inputs)
         self._theano = backend = TheanoBackend(originals, self._reading, options)
-        super().__init__(
-            backend, options.max_batch_size, options.max_waiting, options.queue_timeout
-        )
+        super().__init__(backend, backend.max_rows, options.max_waiting, options.queue_timeout)
         spread(self._scheduler, backend, backend.gpus, backend.size)
         numbers = iter(range(len(originals)))
         self._functions = [Served(each, numbers, backend, whole_pool) for each in given]
@@ -89,24 +87,24 @@ class Served:
         parts = _parts_of(given)
         self._given, self._backend = given, backend
         self._numbers = [next(numbers) for _ in parts]
-        self.access = backend.reading
-        self.job: Callable[..., Job] = self._whole_job
+        self.access, self._real, self._is_plain = backend.reading, None, "" in parts
         if any(cells_of(part).changed for part in parts.values()):
             self.access = access_for(*parts.values(), scratch=(whole_pool,), for_pool=True)
             self._real = _assemble(given, list(map(unaliased, parts.values())))
-            self.job = self._real_job
-        elif len(parts) == 1:
-            self.job = partial(backend.job_or_else, self._numbers[0], "" not in parts, self.job)
 
-    def _whole_job(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Job:
+    def job(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Job:
+        if self._real is not None:
+            run = partial(call_with_access, self.access, self._call_real, self._real, args, kwargs)
+            return whole_job(lambda _: run(), uses_replica=False)
+        if self._is_plain and not kwargs:
+            return self._backend.job(self._numbers[0], args)
+        if not kwargs and len(self._numbers) == len(args) == 1 and type(args[0]) in (list, tuple):
+            return self._backend.job(self._numbers[0], args[0])  # as Keras's function takes them
         return whole_job(lambda replica: self._assembled(replica.function)(*args, **kwargs))
 
-    def _real_job(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Job:
-        def run() -> Any:
-            self._backend.real_calls["it changes the real variables"] += 1
-            return self._real(*args, **kwargs)
-
-        return whole_job(lambda _: call_with_access(self.access, run), uses_replica=False)
+    def _call_real(self, real: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        self._backend.real_calls["it changes the real variables"] += 1
+        return real(*args, **kwargs)
 
     def _assembled(self, part_for: Callable[[int], Callable[..., Any]]) -> Callable[..., Any]:
         """It is called as the given function is, and runs `part_for(number)`."""

@@ -33,14 +33,6 @@ class Jobs:
     outputs: Any
     run_outdated: Callable[..., Any]
     def __init__(self, functions: list[Any], max_rows: int) -> None: ...
-    def job_or_else(
-        self,
-        number: int,
-        takes_list: bool,
-        otherwise: Callable[..., Job],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> Job: ...
     def job(self, number: int, args: Sequence[Any]) -> Job: ...
     def run(self, replica: Replica, calls: Sequence[Job]) -> list[Any]: ...
 

@@ -57,13 +57,7 @@ cdef class Jobs:
         if max_rows > 1:
             self.inputs = [[c for c in each.input_storage if not c.implicit] for each in functions]
 
-    def job_or_else(self, Py_ssize_t number, bint takes_list, otherwise, tuple args, dict kwargs):
-        """`otherwise(args, kwargs)` makes the job unless this is a plain call of the function."""
-        if kwargs or takes_list and (len(args) != 1 or type(args[0]) not in (list, tuple)):
-            return otherwise(args, kwargs)
-        return self.job(number, args[0] if takes_list else args)
-
-    cpdef Job job(self, Py_ssize_t number, args):
+    def job(self, Py_ssize_t number, args):
         """Arrays are joined if they all have the same number of rows. Scalars must be equal."""
         cdef Job job = Job.__new__(Job)
         cdef Py_ssize_t at, rows = 0
