@@ -423,6 +423,7 @@ def test_more_than_eight_streams_get_one_warning(product):
         assert caught == []
         FunctionPool(product, 9, replay=True), FunctionPool(product, 9, private_streams=True)
     assert ["CUDA_DEVICE_MAX_CONNECTIONS=32" in str(each.message) for each in caught] == [True]
+    assert caught[0].filename == __file__
 
 
 @pytest.mark.any_gpu

@@ -55,7 +55,7 @@ def _say_once(limit: int) -> None:
         f"Only {limit} of this pool's streams can work on a GPU at once. For more, set "
         "CUDA_DEVICE_MAX_CONNECTIONS=32 before CUDA starts.",
         RuntimeWarning,
-        stacklevel=6,
+        stacklevel=7,
     )
 
 
@@ -135,11 +135,10 @@ class CopyMaker(Backend):
             contexts = ReplicaContexts(self._needs, self._is_private, mirror, records)
             budget = budget_on(device or 0, caches, self._max_memory) if records else 0
             siblings = self._copies[device]
-            siblings.append(
-                Replica(self._functions, contexts, self._skip_reasons, budget, siblings)
-            )
-        self._counts.append(siblings[-1].counts)
-        return siblings[-1]
+            replica = Replica(self._functions, contexts, self._skip_reasons, budget, siblings)
+        siblings.append(replica)
+        self._counts.append(replica.counts)
+        return replica
 
     def _make_mirror(self, device: int | None) -> None:
         if device in self._away and device not in self._mirrors:
