@@ -12,6 +12,9 @@ cdef class Batcher:
     cdef Py_ssize_t load, returning  # the calls that are not bulk, and those that have an outcome
     cdef double patience
     cdef double quickest, per_position  # the least seconds for a batch, and for a padded position
+    cdef Queue queue_for(self, Call call)
+    cdef Py_ssize_t waiting(self) noexcept
+    cdef list everything(self)
     cdef int note_duration(self, list batch, double seconds) except -1
     cdef bint should_grow(self, Call call, Py_ssize_t count, bint is_bulk) except -1
     cdef bint has_room(self, Queue queue, bint is_bulk) noexcept

@@ -14,12 +14,21 @@ cdef Py_ssize_t MAX_STRETCH = 4  # how many times its own bucket a call may be p
 cdef class Batcher:
     """`raw_queue` has the calls that are yet to be preprocessed."""
 
-    def __init__(self, Replicas replicas, max_batch_size, max_waiting):
-        self.queue, self.raw_queue, self.replicas = Queue(), Queue(), replicas
+    def __init__(self, Replicas replicas, max_batch_size, max_waiting, timeout):
+        self.queue, self.raw_queue, self.replicas = Queue(timeout), Queue(timeout), replicas
         self.preprocessor = Slot(None, None, None)
         self.max_batch_size, self.max_waiting = max_batch_size, max_waiting
         self.patience, self.batches_per_gpu = MIN_PATIENCE, 2
         self.quickest = self.per_position = INFINITY
+
+    cdef Queue queue_for(self, Call call):
+        return self.raw_queue if call.is_raw else self.queue
+
+    cdef Py_ssize_t waiting(self) noexcept:
+        return self.queue.size + self.raw_queue.size
+
+    cdef list everything(self):
+        return self.raw_queue.everything() + self.queue.everything()
 
     cdef int note_duration(self, list batch, double seconds) except -1:
         """Of a batch that succeeded. The least times are kept, since waits only add to them."""
@@ -36,7 +45,7 @@ cdef class Batcher:
         """Whether `count` calls like this one should wait for more, though a replica is free."""
         cdef Py_ssize_t slots = len(self.replicas.slots), gpus = len(self.replicas.usages)
         cdef Py_ssize_t wanted = (call.max_rows or self.max_batch_size) // call.rows
-        cdef Queue queue = self.raw_queue if call.is_raw else self.queue
+        cdef Queue queue = self.queue_for(call)
         if call.key is None or queue.limited >= self.max_waiting:
             return False
         if is_bulk and count < wanted and not call.is_raw and self.has_room(self.raw_queue, True):
@@ -70,13 +79,14 @@ cdef class Batcher:
 
     cdef Request next_in(self, Queue queue):
         """The oldest request of the group that should run now, or None."""
-        cdef Request first, last
+        cdef Request first
         cdef bint is_bulk = queue.passed_over >= MAX_PASSES
         for _ in range(2):
             groups = queue.bulk_groups if is_bulk else queue.groups
             for members in groups.values() if groups and self.has_room(queue, is_bulk) else ():
-                first, last = next(iter(members)), next(reversed(members))
-                count = len(members) - 1 + last.count
+                first, count = next(iter(members)), len(members)
+                if is_bulk:  # a folded request counts for all its items
+                    count += (<Request>next(reversed(members))).count - 1
                 if first.key is None or not self.should_grow(first.call, count, is_bulk):
                     return first
                 if now() >= (first.queued + MAX_PASSES * self.patience if is_bulk

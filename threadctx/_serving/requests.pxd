@@ -36,12 +36,13 @@ cdef class Request(Job):
 @cython.final
 cdef class Queue:
     cdef object groups, bulk_groups, by_age
+    cdef double timeout
     cdef Py_ssize_t size, bulk, limited
     cdef Py_ssize_t passed_over  # how many batches have gone ahead of the bulk
     cdef int add(self, Request request) except -1
     cdef bint remove(self, Request request) except -1
     cdef int unfold(self, Request first) except -1
-    cdef list first_late(self, double timeout)
+    cdef list first_late(self)
     cdef list everything(self)
 
 cdef int deliver(list requests) except -1

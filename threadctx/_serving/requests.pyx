@@ -136,7 +136,8 @@ cdef class Queue:
     large requests. `by_age` has those that can be late. Adding and removing take constant time.
     """
 
-    def __init__(self):
+    def __init__(self, double timeout):
+        self.timeout = timeout
         self.groups, self.bulk_groups, self.by_age = OrderedDict(), OrderedDict(), OrderedDict()
 
     cdef int add(self, Request request) except -1:
@@ -145,7 +146,7 @@ cdef class Queue:
         if (members := groups.get(group)) is None:
             members = groups[group] = OrderedDict()
         members[request] = None
-        if request.is_limited:
+        if request.is_limited and self.timeout:
             self.by_age[request] = None
         request.group, request.members, request.queued = group, members, now()
         self.size += request.count
@@ -158,7 +159,8 @@ cdef class Queue:
         if request.group is None:
             return False
         del request.members[request]
-        self.by_age.pop(request, None)
+        if self.timeout:
+            self.by_age.pop(request, None)
         if not request.members:
             del (self.bulk_groups if request.is_bulk else self.groups)[request.group]
         request.group = request.members = None
@@ -172,14 +174,16 @@ cdef class Queue:
         cdef Request request
         for request in reversed(first.unfold()):
             request.group, request.members, request.queued = first.group, first.members, now()
-            request.members[request] = self.by_age[request] = None
+            request.members[request] = None
             request.members.move_to_end(request, last=False)
+            if self.timeout:
+                self.by_age[request] = None
         return 0
 
-    cdef list first_late(self, double timeout):
+    cdef list first_late(self):
         """A request that has waited too long, with its siblings, unless any of them has started."""
         cdef Request request
-        while self.by_age and now() - (<Request>next(iter(self.by_age))).queued >= timeout:
+        while self.by_age and now() - (<Request>next(iter(self.by_age))).queued >= self.timeout:
             request = self.by_age.popitem(last=False)[0]
             whole = [request] if request.siblings is None else request.siblings
             for request in whole:

@@ -31,6 +31,7 @@ from threadctx._serving.backend import NotJoined
 
 FAILED_JOINED = "its batch failed"
 NO_MATCH = "no other waiting call had the same shapes and options"
+INTERRUPTED = "The pool was interrupted."
 FULL = "The pool has no room: its max_waiting is {}. Try again later, or raise that."
 TOO_LATE = "The call waited for {:g} s, which is the queue_timeout. Try again later, or raise that."
 
@@ -74,7 +75,8 @@ cdef class Scheduler:
         cdef Slot slot
         self.lock, self.unfinished, self.outcomes = threading.RLock(), threading.Lock(), Outcomes()
         self.replicas = Replicas()
-        self.batcher = Batcher(self.replicas, self.max_batch_size, self.max_waiting)
+        self.batcher = Batcher(self.replicas, self.max_batch_size, self.max_waiting,
+                               self.queue_timeout)
         self.queue, self.raw_queue = self.batcher.queue, self.batcher.raw_queue
         self.preprocessor = self.batcher.preprocessor
         self.timer, self.workers, self.threads = None, [], []
@@ -142,7 +144,7 @@ cdef class Scheduler:
                 self.meter.waits.add(0)
                 self.meter.errors += has_failed
                 self.batcher.load -= 1
-            if self.queue.size or self.raw_queue.size or self.is_closed:
+            if self.batcher.waiting() or self.is_closed:
                 self.go_on(0)
 
     cdef Call preprocess_here(self, Call call, bint must):
@@ -200,7 +202,7 @@ cdef class Scheduler:
                 self.replicas.leave(slot)
                 self.count(slot, call, function is None, now() - began)
                 self.threads.remove(me)
-            if self.queue.size or self.raw_queue.size or self.is_closed:
+            if self.batcher.waiting() or self.is_closed:
                 self.go_on(0)
 
     def hold(self, Slot slot):
@@ -235,8 +237,7 @@ cdef class Scheduler:
                 request.has_caller = False
                 self.batcher.returning -= request.is_returning
                 self.batcher.load -= request.is_returning
-            if not self.batcher.returning and (
-                    self.queue.size or self.raw_queue.size or self.is_closed):
+            if not self.batcher.returning and (self.batcher.waiting() or self.is_closed):
                 self.go_on(0)
 
     def submit(self, list requests):
@@ -278,7 +279,7 @@ cdef class Scheduler:
                 self.meter.rejected += count
             else:
                 for request in requests:
-                    (self.raw_queue if request.call.is_raw else self.queue).add(request)
+                    self.batcher.queue_for(request.call).add(request)
                     self.batcher.load += not request.is_bulk
                     self.submitted += request.is_submitted * request.count
                 failed = self.dispatch(request.call.is_raw)
@@ -289,9 +290,7 @@ cdef class Scheduler:
         return self.finish(failed)
 
     cdef bint unqueue(self, Request request) except -1:
-        if request.group is None:
-            return False
-        return (self.raw_queue if request.call.is_raw else self.queue).remove(request)
+        return request.group is not None and self.batcher.queue_for(request.call).remove(request)
 
     cdef bint drop(self, Request request) except -1:
         if not self.unqueue(request):
@@ -313,8 +312,7 @@ cdef class Scheduler:
     def cancel_waiting(self):
         cdef Request request
         with self.lock:
-            waiting = self.fail(self.raw_queue.everything() + self.queue.everything(),
-                                CancelledError, "The pool was interrupted.")
+            waiting = self.fail(self.batcher.everything(), CancelledError, INTERRUPTED)
         for request in waiting:
             if request.future is not None:
                 request.future.cancel()
@@ -394,7 +392,7 @@ cdef class Scheduler:
                 for first in (<Worker>slot.worker).batch:
                     first.options = options
                 (<Worker>slot.worker).rouse()
-        if needs_timer and (self.queue.size or self.raw_queue.size):
+        if needs_timer and self.batcher.waiting():
             if self.timer is None and (error := self.start_worker(None)) is not None:
                 return self.fail_queue(error)
             self.timer.rouse()
@@ -423,7 +421,7 @@ cdef class Scheduler:
         """No thread could start. While a call is running or returning, its end will try again."""
         if self.replicas.busy or self.preprocessor.users or self.batcher.returning:
             return [error]
-        waiting = self.raw_queue.everything() + self.queue.everything()
+        waiting = self.batcher.everything()
         return [error, *self.fail(waiting, errors.ThreadCtxError, errors.NO_THREAD.format(error))]
 
     cdef int finish(self, list failed) except -1:
@@ -459,7 +457,7 @@ cdef class Scheduler:
                 worker.is_asleep = False
                 late = self.take_late()
                 failed = self.dispatch()
-                worker.is_asleep = not (self.queue.size or self.raw_queue.size)
+                worker.is_asleep = not self.batcher.waiting()
                 timeout = 0 if worker.is_asleep else self.batcher.patience
             self.finish([None, *late])
             self.finish(failed)
@@ -472,8 +470,8 @@ cdef class Scheduler:
         """Each queue has its own clock, or an overload would drop all that it had preprocessed."""
         cdef Queue queue
         cdef list late = []
-        for queue in (self.queue, self.raw_queue) if self.queue_timeout else ():
-            while whole := queue.first_late(self.queue_timeout):
+        for queue in (self.queue, self.raw_queue):
+            while whole := queue.first_late():
                 late += self.fail(whole, errors.PoolFullError, TOO_LATE.format(self.queue_timeout))
         for request in late:
             self.meter.rejected += (<Request>request).count
@@ -638,7 +636,7 @@ cdef class Scheduler:
         cdef Slot slot
         cdef size_t me = this_ident()
         with self.lock:
-            if self.queue.size or self.raw_queue.size or self.preprocessor.users:
+            if self.batcher.waiting() or self.preprocessor.users:
                 return 0
             if self.replicas.busy or self.threads or self.backend is None:
                 return 0
@@ -681,7 +679,7 @@ cdef class Scheduler:
     def stats(self):
         usages = self.replicas.usages.copy()
         return self.meter.totals() | {
-            "waiting": self.queue.size + self.raw_queue.size,
+            "waiting": self.batcher.waiting(),
             "devices": {gpu: (<Usage>usages[gpu]).calls for gpu in usages if gpu is not None},
         }
 

@@ -11,7 +11,3 @@ cdef class Launcher:
     cdef Stream after
     cdef readonly long long last_used
     cdef int launch(self, Move *moves, Py_ssize_t before, Py_ssize_t count) except -1
-
-cdef class ArrayLauncher(Launcher):
-    cdef list inputs, outputs
-    cpdef list run(self, list arrays)

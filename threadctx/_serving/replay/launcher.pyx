@@ -62,11 +62,13 @@ cdef class Staged:
 cdef class ArrayLauncher(Launcher):
     """For a graph that reads the NumPy arrays `inputs`, and fills `outputs`."""
 
+    cdef list inputs, outputs
+
     def __init__(self, graph, after, inputs, outputs):
         super().__init__(graph, after)
         self.inputs, self.outputs = list(map(Staged, inputs)), list(map(Staged, outputs))
 
-    cpdef list run(self, list arrays):
+    def run(self, list arrays):
         """Returns new arrays."""
         cdef Py_ssize_t at = 0, count = len(self.inputs) + len(self.outputs)
         cdef Move *moves = <Move *>PyMem_Malloc(count * sizeof(Move) + 1)
