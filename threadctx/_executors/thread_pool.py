@@ -181,6 +181,8 @@ class _Workers:
                 else:
                     time.sleep(rest)
             raise
+        finally:
+            del futures  # or an error's traceback would keep its future, and so itself, alive
         if self.outcomes and gpu.device is not None:
             self.outcomes.succeeded(gpu.device, time.monotonic() - started, kind)
         return result

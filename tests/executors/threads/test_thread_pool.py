@@ -2,6 +2,7 @@ import asyncio
 import gc
 import sys
 import threading
+import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from concurrent.futures.thread import BrokenThreadPool
@@ -30,6 +31,22 @@ def test_workers_spread_evenly():
 def test_all_devices():
     with GpuThreadPoolExecutor(3, devices=" ALL ") as pool:
         assert sorted(on_each_worker(pool, 3, driver.get_device)) == [0, 1, 2]
+
+
+@pytest.mark.simulated_gpus(2)
+@pytest.mark.parametrize("devices", [None, [0], [0, 1]])
+@pytest.mark.parametrize("kind", [KeyError, SystemExit])
+def test_a_handled_error_frees_the_tasks_objects_with_no_collection(devices, kind):
+    held = weakref.WeakSet()
+
+    def work():
+        held.add(array := threading.Event())
+        raise kind(id(array))
+
+    gc.disable()
+    with GpuThreadPoolExecutor(2, devices=devices) as pool:
+        assert [type(pool.submit(work).exception()) for _ in range(4)] == [kind] * 4
+    assert list(held) == []
 
 
 @pytest.mark.any_gpu

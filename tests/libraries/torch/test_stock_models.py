@@ -87,7 +87,7 @@ def test_common_models_are_batched(group):
 @pytest.mark.parametrize("group", ON_A_GPU)
 def test_stock_models_are_batched_and_replayed_with_a_ranking_on_top(group, dtype):
     # In float16, T5 clamps every row if any has overflowed.
-    mixing = ["t5"] * (dtype == "float16" and "t5" in group)
+    mixing = ["t5"] * (dtype == "float16" and "t5" in group.split())
     assert list(refusals(group.split(), "cuda", dtype, True)) == mixing
 
 
