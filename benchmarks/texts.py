@@ -65,7 +65,7 @@ class Embedder(torch.nn.Module):
 
 
 def text_pool(model: Any, make_tokenizer: Any = quick_tokenizer, **options: Any) -> ModelPool:
-    options |= {"replay": True, "max_batch_size": 64, "pad": 0}
+    options = {"replay": True, "max_batch_size": 64, "pad": 0} | options
     return ModelPool(model, preprocess=make_tokenizer(), **options)
 
 

@@ -1,4 +1,7 @@
-"""From text to vectors with MiniLM, on real paragraphs. DTYPES=float16 chooses one."""
+"""From text to vectors with MiniLM, on real paragraphs.
+
+DTYPES=float16 chooses one, and NO_PEERS=1 leaves out the other ways to serve it.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,7 @@ import statistics
 import threading
 import time
 from concurrent.futures import Future
+from contextlib import ExitStack
 from functools import partial
 from itertools import cycle
 from pathlib import Path
@@ -24,6 +28,8 @@ from texts import LONGEST, Embedder, paragraphs, sentence_transformer, text_pool
 from threadctx import PoolFullError
 
 SECONDS, ROUNDS = 0.3, 3
+BATCH_SIZES = 64, 256  # for `encode` and the pool alike
+CROWDS = "64 threads", "256 tasks", "map"
 TARGETS = {"float16": (2.2, 4, 5), "float32": (1.2, 1.8, 2.5)}
 
 
@@ -69,26 +75,14 @@ def gpu_limit(model: Any, texts: list[str]) -> float:
     return len(texts) / seconds
 
 
-def measure_peers(dtype: Any, texts: list[str]) -> tuple[Any, float, float]:
-    """The model, and `encode`'s rates for one text at a time and for the whole list."""
-    model = sentence_transformer(dtype)
-    few = texts[:40]
-    cases = {"encode, one text": partial(per_second, 40, lambda: list(map(model.encode, few)))}
-    for size in (64, 256):
-        whole = partial(model.encode, texts, batch_size=size)
-        cases[f"encode, the whole list by {size}"] = partial(per_second, len(texts), whole)
-    one, *whole = (figure.median for figure in interleave(cases, "/s", ROUNDS).values())
-    if not os.environ.get("NO_PEERS"):
-        by_hand, peer = (
-            HandBatcher(model),
-            batched.dynamically(model.encode, batch_size=64, timeout_ms=0.5),
-        )
-        ways = {"a batcher by hand": lambda x: by_hand.submit([x]).result(), "`batched`": peer}
-        for name, call in ways.items():
-            rate([call] * 64, texts, 2)  # each new shape is slow at first
-            interleave({f"{name}, 64": partial(rate, [call] * 64, texts, SECONDS)}, "/s", ROUNDS)
-        peer.shutdown()
-    return model, one, max(whole)
+def measure_peers(model: Any, texts: list[str]) -> None:
+    by_hand = HandBatcher(model)
+    peer = batched.dynamically(model.encode, batch_size=64, timeout_ms=0.5)
+    ways = {"a batcher by hand": lambda x: by_hand.submit([x]).result(), "`batched`": peer}
+    for name, call in ways.items():
+        rate([call] * 64, texts, 2)  # each new shape is slow at first
+        interleave({f"{name}, 64": partial(rate, [call] * 64, texts, SECONDS)}, "/s", ROUNDS)
+    peer.shutdown()
 
 
 def measure_beside_map(pool: Any, texts: list[str]) -> None:
@@ -153,39 +147,56 @@ def measure_checks(pool: Any, texts: list[str], full_rate: float) -> None:
 
 
 def crowds_of(pool: Any, name: str, texts: list[str]) -> dict[str, Any]:
-    return {
-        f"{name}, 64": partial(rate, [pool] * 64, texts, SECONDS),
-        f"{name}, 256 tasks": partial(task_rate, pool.acall, 256, texts, SECONDS),
-        f"{name}, map": partial(per_second, 4 * len(texts), lambda: list(pool.map(texts * 4))),
+    ways = (
+        partial(rate, [pool] * 64, texts, SECONDS),
+        partial(task_rate, pool.acall, 256, texts, SECONDS),
+        partial(per_second, 4 * len(texts), lambda: list(pool.map(texts * 4))),
+    )
+    return {f"{name}, {crowd}": way for crowd, way in zip(CROWDS, ways)}
+
+
+def measure_rates(name: str, peer: Any, pools: dict[int, Any], texts: list[str]) -> float:
+    """Returns the first pool's rate with `map`."""
+    first, right = pools[BATCH_SIZES[0]], peer.encode(texts[:300], normalize_embeddings=True)
+    cases = {
+        "encode, one text": partial(per_second, 20, lambda: list(map(peer.encode, texts[:20]))),
+        "ModelPool, 1 thread": partial(rate, [first], texts, SECONDS),
     }
+    for size, pool in pools.items():
+        vectors = torch.stack(pool.many(texts[:300]))
+        torch.testing.assert_close(vectors, torch.tensor(right).float(), atol=5e-3, rtol=0)
+        whole = partial(peer.encode, texts, batch_size=size)
+        cases[f"encode by {size}"] = partial(per_second, len(texts), whole)
+        cases |= crowds_of(pool, f"ModelPool by {size}", texts)
+    rates = {case: figure.median for case, figure in interleave(cases, "/s", ROUNDS).items()}
+    lone = rates["ModelPool, 1 thread"] / rates["encode, one text"]
+    target("one caller / encode of one text", lone, at_least=5)
+    baseline = max(rates[f"encode by {size}"] for size in pools)
+    for crowd, least in zip(CROWDS, TARGETS[name]):
+        best = max(rates[f"ModelPool by {size}, {crowd}"] for size in pools)
+        target(f"{crowd} / encode of the whole list", best / baseline, at_least=least)
+    return rates[f"ModelPool by {BATCH_SIZES[0]}, map"]
 
 
 def measure(name: str) -> None:
     dtype, texts = getattr(torch, name), paragraphs()
-    peer, one, whole = measure_peers(dtype, texts)
-    with text_pool(model := Embedder(dtype)) as pool:
-        took, size = warm_up(pool, ["long " * LONGEST])
-        right = peer.encode(texts[:200], normalize_embeddings=True, convert_to_tensor=True)
-        torch.testing.assert_close(
-            torch.stack(pool.many(texts[:200])), right.cpu().float(), atol=5e-3, rtol=0
-        )
-        cases = {f"ModelPool, {n}": partial(rate, [pool] * n, texts, SECONDS) for n in (1, 8)}
-        cases |= crowds_of(pool, "ModelPool", texts)
-        lone, _, *crowds = (figure.median for figure in interleave(cases, "/s", ROUNDS).values())
-        target("one caller / encode of one text", lone / one, at_least=5)
-        for case, found, least in zip(list(cases)[2:], crowds, TARGETS[name]):
-            target(f"{case} / encode of the whole list", found / whole, at_least=least)
-        measure_beside_map(pool, texts)
-        measure_checks(pool, texts, crowds[2])
-        print(f"  {pool.stats()}")
-    with text_pool(model, tokenizer) as pool:
-        pool.warm_up("long " * LONGEST)
-        interleave(crowds_of(pool, "With Transformers' wrapper", texts), "/s", ROUNDS)
+    peer, model = sentence_transformer(dtype), Embedder(dtype)
+    with ExitStack() as stack:
+        pools = {n: stack.enter_context(text_pool(model, max_batch_size=n)) for n in BATCH_SIZES}
+        (took, size), *_ = [warm_up(pool, ["long " * LONGEST]) for pool in pools.values()]
+        full_rate = measure_rates(name, peer, pools, texts)
+        measure_beside_map(pools[BATCH_SIZES[0]], texts)
+        measure_checks(pools[BATCH_SIZES[0]], texts, full_rate)
     if name == "float32":
         target("seconds to warm up", took, at_most=4)
         target("MB", size, at_most=2000)
-        measure_overload(model, texts, crowds[2])
-    print(f"  the GPU's limit: {gpu_limit(model, texts):,.0f} /s")
+        measure_overload(model, texts, full_rate)
+    if not os.environ.get("NO_PEERS"):
+        measure_peers(peer, texts)
+        with text_pool(model, tokenizer) as pool:
+            pool.warm_up("long " * LONGEST)
+            interleave(crowds_of(pool, "With Transformers' wrapper", texts), "/s", ROUNDS)
+        print(f"  the GPU's limit: {gpu_limit(model, texts):,.0f} /s")
 
 
 def main() -> None:

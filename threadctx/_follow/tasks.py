@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import sys
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import cache, partial
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE
 from types import FrameType
@@ -98,9 +98,11 @@ def send_context_along(original: Any, /, *args: Any, **kwargs: Any) -> Any:
 def running_loop() -> Any:
     """The module, asyncio or trio, whose task this is; or None."""
     for name, module in (("trio", "trio.lowlevel"), ("asyncio", "asyncio")):
-        with suppress(RuntimeError):
+        try:
             if module in sys.modules and sys.modules[module].current_task():
                 return sys.modules[name]
+        except RuntimeError:
+            continue
     return None
 
 
