@@ -3,6 +3,7 @@ import contextlib
 import functools
 import gc
 import inspect
+import sys
 import types
 
 import pytest
@@ -314,3 +315,20 @@ def test_a_body_whose_context_is_destroyed_while_it_is_paused():
     cuda.destroy(context)
     with pytest.raises(DriverError, match="destroyed"):
         next(generator)
+
+
+@pytest.mark.parametrize("finish", [list, lambda body: body.close()], ids=["end", "close"])
+def test_an_error_that_a_caller_was_handling_does_not_stay_with_a_generator(finish):
+    body = gpu_context("cpu")(lambda shared: shared)(shared := (n for n in range(2)))
+
+    def consumer():
+        next(body)
+        yield finish(body)
+        yield sys.exc_info()[1]
+
+    steps = consumer()
+    try:
+        raise KeyError(shared)
+    except KeyError:
+        next(steps)
+    assert next(steps) is None

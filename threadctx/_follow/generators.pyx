@@ -11,8 +11,14 @@ from threadctx._scope.entries cimport (
 from threadctx._scope.scope cimport Binding, binding_of, report
 from threadctx._scope.tokens cimport ScopeToken, current_task, get_token
 
+import sys
+
 cdef extern from "interpreter.h":
     PyObject **tc_async_generator_finalizer()
+
+# Endings are seen in `finally`. After Cython's `except`, a calling generator would go on handling
+# whatever error its own caller was handling then.
+cdef object exc_info = sys.exc_info, ENDINGS = (StopIteration, StopAsyncIteration)
 
 
 cdef class BoundGenerator:
@@ -66,16 +72,16 @@ cdef class BoundGenerator:
         if is_coroutine:
             state.followed = Followed(True, current_task(), mark)
             finalizer = bind_new_async_generators(self.home)
+        cdef bint has_ended = True
         try:
-            try:
-                result = self.body.send(value) if thrown is None else self.body.throw(*thrown)
-            finally:
-                unbind_new_async_generators(finalizer)
-                state.followed = outer
-        except BaseException as error:
-            self.end(state, mark, not isinstance(error, (StopIteration, StopAsyncIteration)))
-            self.scopes.entries += unopened
-            raise
+            result = self.body.send(value) if thrown is None else self.body.throw(*thrown)
+            has_ended = False
+        finally:
+            unbind_new_async_generators(finalizer)
+            state.followed = outer
+            if has_ended:
+                self.end(state, mark, not isinstance(exc_info()[1], ENDINGS))
+                self.scopes.entries += unopened
         if has_opened(state, mark):
             if not self.is_paused:
                 self.is_paused = True
@@ -115,9 +121,10 @@ cdef class BoundGenerator:
         self.awaits_in = None
         try:  # before Python 3.13, close() on an async generator's step runs no clean-up
             self.step(None, (GeneratorExit(),))
-        except (GeneratorExit, StopIteration, StopAsyncIteration):
-            return None
-        raise RuntimeError(f"{self.body!r} ignored GeneratorExit")
+            raise RuntimeError(f"{self.body!r} ignored GeneratorExit")
+        finally:
+            if isinstance(exc_info()[1], (GeneratorExit, ENDINGS)):
+                return None
 
     def __getattr__(self, name):
         return getattr(self.body, name)  # such as cr_frame, which asyncio and anyio read
