@@ -234,3 +234,15 @@ def test_a_loop_does_not_pass_a_waiter_in_another_process(tmp_path):
         with borrow_gpu():
             assert (tmp_path / "ran").exists()
         other.result()
+
+
+@pytest.mark.simulated_gpus(2)
+def test_a_step_that_starts_after_its_task_was_cancelled_leaves_held_gpus_alone(monkeypatch):
+    tried = []
+    with borrow_gpu(0), borrow_gpu(1):
+        monkeypatch.setattr(borrowing, "gives_context_here", lambda gpu: not tried.append(gpu))
+        borrower = borrowing._Borrower("all", waiting.Terms(1))
+        borrower.step()
+        borrower.close()
+        borrower.step()
+    assert (tried, claims()) == ([], {})

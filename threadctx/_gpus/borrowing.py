@@ -210,6 +210,8 @@ class _Borrower:
         """The seconds to sleep unless it is woken, or None once it has a claim."""
         try:
             with self._busy:
+                if self._has_left:  # a closed waiter sees no claims, and would take a held GPU
+                    return None
                 self.woken = futures.Future()
                 if self._waiter is None:
                     self.gpus = gpus = children.gpus_of(self._devices)
