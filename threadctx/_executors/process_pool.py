@@ -114,12 +114,12 @@ class GpuProcessPoolExecutor(ProcessPoolExecutor):
         """
         broadcast = Broadcast((fn, args, kwargs), self._max_workers)
         log = partial(self._supervisor.broadcasts.add, broadcast)
-        barrier, tasks = threading.Barrier(self._max_workers, action=log), []
+        barrier, tasks = threading.Barrier(self._max_workers, action=log), list[Task]()
         while broadcast.pickles:  # the log must not keep them
             future = GuardedFuture[_Result](self._supervisor.callbacks)
             future.set_running_or_notify_cancel()
             Future.add_done_callback(future, broadcast.note_outcome)
-            tasks.append(Task(future, broadcast.pickles.pop(), barrier))
+            tasks.append(Task(future, broadcast.pickles.pop(), barrier, len(tasks)))
         self._supervisor.add(tasks)
         return [task.future for task in tasks]
 

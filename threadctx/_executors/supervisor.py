@@ -33,6 +33,7 @@ class Task:
     future: GuardedFuture[Any]
     call: Invocation | bytes
     barrier: threading.Barrier | None = None
+    slot: int | None = None  # so that all broadcasts give their futures in one order
 
     def start(self) -> bool:
         return self.future.running() or self.future.set_running_or_notify_cancel()
@@ -163,8 +164,9 @@ class WorkerSupervisor:
             if not self._queue:
                 return None
             if slot.worker or self._queue[0].barrier or all(each.failure for each in self.slots):
-                slot.is_idle = False
-                return self._queue.popleft()
+                slot.is_idle, mine = False, (None, self.slots.index(slot))
+                self._queue.remove(task := next(each for each in self._queue if each.slot in mine))
+                return task
             self._changed.wait(_LOOK_SECONDS)
             return None
 

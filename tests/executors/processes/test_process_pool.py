@@ -139,3 +139,9 @@ def test_bad_arguments():
         GpuProcessPoolExecutor(mp_context=multiprocessing.get_context("fork"))
     with pytest.raises(TypeError, match="callable"):
         GpuProcessPoolExecutor(initializer=1)
+
+
+def test_each_broadcast_lists_the_workers_in_the_same_order():
+    with GpuProcessPoolExecutor(3, devices="cpu") as pool:
+        orders = {tuple(each.result(120) for each in pool.broadcast(os.getpid)) for _ in range(30)}
+    assert len(orders) == 1
