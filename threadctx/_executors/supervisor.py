@@ -183,7 +183,7 @@ class WorkerSupervisor:
             slot.tasks_run += 1
             return slot.worker.run(call), None
         except BaseException as error:
-            return None, error
+            return None, error.with_traceback(None)  # its frames would keep the task alive
 
     def _retire_if_spent(self, slot: WorkerSlot) -> None:
         if slot.worker and (slot.tasks_run == self._max_tasks or not slot.worker.is_usable()):

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import sys
 import threading
+import weakref
 from concurrent.futures import wait
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
@@ -90,3 +91,12 @@ def test_a_dead_worker_keeps_no_descriptors():
     with GpuProcessPoolExecutor(1) as pool:
         before, kept = descriptors(), [pool.submit(os._exit, 3) for _ in range(3)]
         assert (descriptors(), all(each.exception() for each in kept)) == (before, True)
+
+
+def test_a_failed_tasks_arguments_are_freed_with_no_collection():
+    gc.disable()
+    with GpuProcessPoolExecutor(1) as pool:
+        held = weakref.ref(argument := {1})
+        assert type(pool.submit(abs, argument).exception()) is TypeError
+        del argument
+    assert held() is None
