@@ -6,8 +6,10 @@ import itertools
 import random
 import threading
 import time
+import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -66,6 +68,25 @@ def test_a_large_request_waits_as_one_entry_until_its_turn():
         right = [[x * 2 for x in items], [x * 3 for x in items], [x * 2 for x in items[:13]]]
         assert [each.result() for each in answers] == right
         assert (pool.stats()["waiting"], pool.stats()["batches"]) == (0, 252)
+
+
+@pytest.mark.parametrize("count", [2, 20])
+def test_a_refused_request_frees_its_items_without_the_collector(count):
+    def is_freed(pool):
+        items = [np.zeros(1) for _ in range(count)]
+        last = weakref.ref(items[-1])
+        with suppress(ThreadCtxError):
+            pool.many(items)
+        del items
+        return last() is None
+
+    gc.disable()
+    try:
+        with ReplicaPool(lambda: list, max_batch_size=8, max_waiting=0) as pool, held(pool):
+            assert is_freed(pool)
+        assert is_freed(pool)  # it is closed
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("seed", range(3))

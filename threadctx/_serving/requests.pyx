@@ -39,11 +39,10 @@ cdef class Request(Job):
     def fold(self, list items):
         """Makes it stand for these later items too, so that they cost nothing until its turn.
 
-        Returns a list of itself, which then gains a request for each.
+        Returns a list of itself to submit, which then gains a request for each.
         """
-        self.folded, self.unfolded, self.count = items, [self], 1 + len(items)
-        self.is_bulk = True
-        return self.unfolded
+        self.folded, self.count, self.is_bulk = items, 1 + len(items), True
+        return [self]
 
     cdef list unfold(self):
         cdef Request request

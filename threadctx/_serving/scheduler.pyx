@@ -243,15 +243,16 @@ cdef class Scheduler:
     def submit(self, list requests):
         """Workers run them, unless the workers may be waiting for a lock that this thread has."""
         cdef Request request
-        cdef list siblings = requests[:] if len(requests) > 1 else None
         if not holds(self.reading):
             for request in requests:
-                request.is_submitted, request.siblings = True, siblings
-            self.enqueue(requests[:])  # a folded request adds to its list
+                request.is_submitted = True
+            self.enqueue(requests)
             return
         self.check_open()
-        if (<Request>requests[0]).folded is not None:
-            (<Request>requests[0]).unfold()
+        request = requests[0]
+        if request.folded is not None:
+            request.unfolded = requests
+            request.unfold()
         for request in requests:
             try:
                 if has_started(request):
@@ -278,7 +279,11 @@ cdef class Scheduler:
             if is_refused:
                 self.meter.rejected += count
             else:
+                siblings = requests[:] if len(requests) > 1 else None
                 for request in requests:
+                    # These are cycles, so a request that is refused must not have them.
+                    request.siblings = siblings
+                    request.unfolded = None if request.folded is None else requests
                     self.batcher.queue_for(request.call).add(request)
                     self.batcher.load += not request.is_bulk
                     self.submitted += request.is_submitted * request.count
