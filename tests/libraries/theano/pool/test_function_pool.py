@@ -1,4 +1,5 @@
 import contextvars
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -231,6 +232,30 @@ def test_misuse_is_explained():
     ):
         with pytest.raises(ThreadCtxError, match="cannot be copied safely"):
             FunctionPool(unsafe, 1)
+
+
+@pytest.mark.fresh_process
+def test_a_write_waits_for_an_inner_function_that_alone_reads_the_variable():
+    theano = start("cpu")
+    vector, weights = theano.tensor.dvector, theano.shared(np.ones(2))
+    writer = threading.Thread(target=weights.set_value, args=(np.zeros(2),))
+
+    @theano.compile.ops.as_op([vector], [vector])
+    def pause(values):
+        writer.start()
+        writer.join(0.2)
+        return values.copy()
+
+    class Outer(theano.Op):
+        itypes = otypes = (vector,)
+
+        def perform(self, node, inputs, outputs):
+            outputs[0][0] = self.inner(*inputs)
+
+    x, op = vector(), Outer()
+    op.inner = theano.function([x], pause(x * weights) * weights)
+    with FunctionPool(theano.function([x], op(x)), 1) as pool:
+        assert pool(np.ones(2)).tolist() == [1, 1]
 
 
 @pytest.mark.fresh_process

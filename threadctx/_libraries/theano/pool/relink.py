@@ -17,12 +17,11 @@ from threadctx._libraries.theano.graphs import Cell, attributes_of, inner_functi
 CellFor = Callable[[Any, Cell], Cell]
 
 
-def relink(
-    function: Any, cell_for: CellFor, adopt: Callable[[Any], Any], in_scan: bool = False
-) -> Any:
-    """A function with storage of its own, which takes no lock. Hold the compile lock.
+def relink(function: Any, cell_for: CellFor, adopt: Callable[[Any], Any], op: Any = None) -> Any:
+    """A function with storage of its own. Hold the compile lock.
 
-    `cell_for` chooses the cell of each kept input. `adopt` converts each constant.
+    `cell_for` chooses the cell of each kept input. `adopt` converts each constant. The copy takes
+    no lock unless it is inside an `op`, where it may read variables that the pool does not know of.
     """
     import theano
 
@@ -43,6 +42,7 @@ def relink(
         name=function.name,
     )
     duplicate.unpack_single, duplicate.return_none = maker.unpack_single, maker.return_none
+    in_scan = isinstance(op, theano.scan_module.scan_op.Scan)
     kept = {} if in_scan else kept_inputs(function)  # scan sets every input itself, each step
     storage = [
         theano.gof.Container(spec.variable, cell_for(*kept[position]))
@@ -53,7 +53,8 @@ def relink(
     with theano.change_flags(compute_test_value="off"):
         result = duplicate.create(storage)
     result.trust_input = function.trust_input
-    call_without_access(result)
+    if op is None:
+        call_without_access(result)
     return result
 
 
@@ -65,10 +66,9 @@ def _copy_graph(fgraph: Any, cell_for: CellFor, adopt: Callable[[Any], Any]) -> 
         _refuse_hidden_state(node.op)
         inner = inner_functions(node.op)
         if inner:
-            is_scan = isinstance(node.op, theano.scan_module.scan_op.Scan)
             node.op = copy.copy(node.op)
             for name, function in inner.items():
-                setattr(node.op, name, relink(function, cell_for, adopt, is_scan))
+                setattr(node.op, name, relink(function, cell_for, adopt, node.op))
     for variable in theano.gof.graph.inputs(outputs):
         if isinstance(variable, theano.Constant):
             variable.data = adopt(variable.data)
