@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -95,8 +96,9 @@ class GpuThreadPoolExecutor(ThreadPoolExecutor):
             task = run_on_stream, (fn, args, kwargs), None, scope
         if not self._bindings:
             return super().submit(run_task, where, *task)
-        futures: list[Future[Any]] = []
-        futures.append(future := super().submit(self._workers.run, task, _kind_of(fn), futures))
+        futures: list[Callable[[], Any]] = []
+        future = super().submit(self._workers.run, task, _kind_of(fn), futures)
+        futures.append(weakref.ref(future))  # an error's traceback keeps this list
         return future
 
     def map(
@@ -165,7 +167,7 @@ class _Workers:
             return None  # each task reports it, and tries again
         return self._initialize(gpu)
 
-    def run(self, task: tuple[Any, ...], kind: int, futures: list[Future[Any]]) -> Any:
+    def run(self, task: tuple[Any, ...], kind: int, futures: list[Callable[[], Any]]) -> Any:
         """Notes how the task fares. `futures` has its future, once submit() has returned."""
         own, started = self._own, time.monotonic()
         gpu = self._gpus.working(own.assigned, own.current)
@@ -177,12 +179,10 @@ class _Workers:
             if self.outcomes and gpu.device is not None:
                 rest = self.outcomes.failed(gpu.device, error, kind)
                 if futures:  # as the last callback, the rest holds up this worker and no caller
-                    futures.pop().add_done_callback(lambda _: time.sleep(rest))
+                    futures[0]().add_done_callback(lambda _: time.sleep(rest))
                 else:
                     time.sleep(rest)
             raise
-        finally:
-            del futures  # or an error's traceback would keep its future, and so itself, alive
         if self.outcomes and gpu.device is not None:
             self.outcomes.succeeded(gpu.device, time.monotonic() - started, kind)
         return result
