@@ -9,6 +9,8 @@ from threadctx._scope.scope import Binding
 from threadctx._serving.locks import AccessSet
 from threadctx._serving.requests import Call
 
+NO_ROW = "it does not return a row for each input"
+
 
 class NotJoined(Exception):
     """These calls must run apart, and none has started. Its text is the reason, for `stats()`.

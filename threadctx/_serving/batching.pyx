@@ -31,14 +31,12 @@ cdef class Batcher:
         return self.raw_queue.everything() + self.queue.everything()
 
     cdef int note_duration(self, list batch, double seconds) except -1:
-        """Of a batch that succeeded. The least times are kept, since waits only add to them."""
-        cdef Py_ssize_t rows = 0, bucket = (<Request>batch[0]).call.bucket
+        """Notes a successful batch's time. It keeps the least, since waits only add to it."""
+        cdef Py_ssize_t bucket = (<Request>batch[0]).call.bucket
         self.patience = max(MIN_PATIENCE, min(2 * seconds, MAX_PATIENCE))
         if bucket:
-            for request in batch:
-                rows += (<Request>request).call.rows
             self.quickest = min(self.quickest, seconds)
-            self.per_position = min(self.per_position, seconds / (rows * bucket))
+            self.per_position = min(self.per_position, seconds / (rows_in(batch) * bucket))
         return 0
 
     cdef bint should_grow(self, Call call, Py_ssize_t count, bint is_bulk) except -1:
@@ -115,9 +113,9 @@ cdef class Batcher:
         return batch if first.call.family is None else self.add_other_lengths(groups, batch, rows)
 
     cdef list add_other_lengths(self, groups, list batch, Py_ssize_t rows):
-        """The nearest first, wherever the padding takes less time than another launch would.
+        """Adds groups, the nearest length first, if padding them is quicker than another launch.
 
-        The longest come first, so that the first call of any part of the batch sets its length.
+        The longest lead the batch, so the first call of any part of it sets that part's length.
         """
         cdef Call call, longest = (<Request>batch[0]).call
         cdef Py_ssize_t least = longest.bucket, more, padding
@@ -127,9 +125,7 @@ cdef class Batcher:
             if call.family is longest.family and rows + len(members) <= call.max_rows:
                 others.append((abs(call.bucket - least), len(others), list(members)))
         for _, _, members in sorted(others):
-            call, more = (<Request>members[0]).call, 0
-            for request in members:
-                more += (<Request>request).call.rows
+            call, more = (<Request>members[0]).call, rows_in(members)
             is_longer = call.bucket > longest.bucket
             padding = (rows if is_longer else more) * abs(call.bucket - longest.bucket)
             if (rows + more > min(call.max_rows, longest.max_rows)
@@ -141,3 +137,11 @@ cdef class Batcher:
             batch = members + batch if is_longer else batch + members
             rows, least, longest = rows + more, min(call.bucket, least), (<Request>batch[0]).call
         return batch
+
+
+cdef Py_ssize_t rows_in(list requests) except -1:
+    cdef Request request
+    cdef Py_ssize_t rows = 0
+    for request in requests:
+        rows += request.call.rows
+    return rows

@@ -149,18 +149,21 @@ class Pool(Generic[_Result]):
 
     def _submit(self, items: Any, keywords: dict[str, Any], *notice: Any) -> list[Request]:
         """The list has a request for each item by the time that the first has run."""
-        calls, few = self._calls_for(items, keywords), max(self._max_batch_size // 4, 1)
-        first = None
-        if self._backend.takes_items and isinstance(items, (list, tuple)) and len(items) > few:
-            first = self._prepare((items[0],), keywords)
-        if first and first.key is not None and self._max_batch_size > 1:
-            requests = Request(first, None, *notice).fold(list(items[1:]))
-        else:
-            requests = [Request(call, None, *notice) for call in calls]
-            for request in requests:
-                request.is_bulk = len(requests) > few
-        if requests:
+        if requests := self._requests_for(items, keywords, notice):
             self._scheduler.submit(requests)
+        return requests
+
+    def _requests_for(self, items: Any, keywords: dict[str, Any], notice: Any) -> list[Request]:
+        """More than a few items are bulk, and wait as one folded request if they can be joined."""
+        few = max(self._max_batch_size // 4, 1)
+        can_fold = self._backend.takes_items and self._max_batch_size > 1
+        if can_fold and isinstance(items, (list, tuple)) and len(items) > few:
+            first = self._prepare((items[0],), keywords)
+            if first.key is not None:
+                return Request(first, None, *notice).fold(list(items[1:]))
+        requests = [Request(call, None, *notice) for call in self._calls_for(items, keywords)]
+        for request in requests:
+            request.is_bulk = len(requests) > few
         return requests
 
     def _withdraw(self, requests: deque[Request] | list[Request]) -> None:

@@ -40,7 +40,7 @@ cdef class Queue:
     cdef Py_ssize_t size, bulk, limited
     cdef Py_ssize_t passed_over  # how many batches have gone ahead of the bulk
     cdef int add(self, Request request) except -1
-    cdef bint remove(self, Request request) except -1
+    cdef int remove(self, Request request) except -1
     cdef int unfold(self, Request first) except -1
     cdef list first_late(self)
     cdef list everything(self)

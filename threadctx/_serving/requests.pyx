@@ -153,10 +153,7 @@ cdef class Queue:
         self.limited += request.count * request.is_limited
         return 0
 
-    cdef bint remove(self, Request request) except -1:
-        """Returns whether it was there."""
-        if request.group is None:
-            return False
+    cdef int remove(self, Request request) except -1:
         del request.members[request]
         if self.timeout:
             self.by_age.pop(request, None)
@@ -166,7 +163,7 @@ cdef class Queue:
         self.size -= request.count
         self.bulk -= request.count * request.is_bulk
         self.limited -= request.count * request.is_limited
-        return True
+        return 0
 
     cdef int unfold(self, Request first) except -1:
         """Puts a request for each of its items at the head of its group."""
@@ -185,14 +182,19 @@ cdef class Queue:
         while self.by_age and now() - (<Request>next(iter(self.by_age))).queued >= self.timeout:
             request = self.by_age.popitem(last=False)[0]
             whole = [request] if request.siblings is None else request.siblings
-            for request in whole:
-                if request.group is None and request.call is not None:
-                    break  # it is being preprocessed, and will be back
-            else:
-                if whole:
-                    return [request for request in whole if request.group is not None]
+            if whole and not any_being_preprocessed(whole):
+                return [request for request in whole if request.group is not None]
         return []
 
     cdef list everything(self):
         groups = [*self.groups.values(), *self.bulk_groups.values()]
         return [request for members in groups for request in members]
+
+
+cdef bint any_being_preprocessed(list unstarted) except -1:
+    """Such a request has not ended, though no queue has it. It will be back in one."""
+    cdef Request request
+    for request in unstarted:
+        if request.group is None and request.call is not None:
+            return True
+    return False

@@ -281,7 +281,7 @@ cdef class Scheduler:
             else:
                 siblings = requests[:] if len(requests) > 1 else None
                 for request in requests:
-                    # These are cycles, so a request that is refused must not have them.
+                    # Both lists form reference cycles, so only an accepted request gets them.
                     request.siblings = siblings
                     request.unfolded = None if request.folded is None else requests
                     self.batcher.queue_for(request.call).add(request)
@@ -295,7 +295,10 @@ cdef class Scheduler:
         return self.finish(failed)
 
     cdef bint unqueue(self, Request request) except -1:
-        return request.group is not None and self.batcher.queue_for(request.call).remove(request)
+        if request.group is None:
+            return False
+        self.batcher.queue_for(request.call).remove(request)
+        return True
 
     cdef bint drop(self, Request request) except -1:
         if not self.unqueue(request):
@@ -514,7 +517,7 @@ cdef class Scheduler:
     cdef int preprocess(self, list batch) except -1:
         cdef Request request
         cdef list bad = []
-        dropped_gil()  # a tokenizer soon will, and cannot say so
+        dropped_gil()  # a tokenizer releases the GIL unseen, so no thread should spin for this one
         self.run_batch(self.preprocessor, self.backend.preprocess, batch, None)
         for request in batch:
             if request.error is None:

@@ -11,8 +11,8 @@ from threadctx._libraries.torch.arguments import TorchCall
 from threadctx._libraries.torch.eager import join
 from threadctx._libraries.torch.tracing import Tracer
 from threadctx._libraries.torch.trees import Tree
+from threadctx._serving.backend import NO_ROW
 
-NO_ROWS = "it does not return a row for each input"
 NOT_WATCHED = "the model was still being traced"
 
 _ROUNDING = {"cpu": 1e-4, "cuda": 2.5e-3}  # a GPU may use TF32
@@ -38,7 +38,7 @@ class Proof:
         self.outputs = [(leaf.dtype, *leaf.shape) for leaf in tree.leaves]
         has_rows = tracer.rows.has_rows_first if tracer.rows else lambda t: t.shape[:1] == (rows,)
         if not self.mixing and not (tree.leaves and all(map(has_rows, tree.leaves))):
-            self.mixing = NO_ROWS
+            self.mixing = NO_ROW
         kept = [leaf[:1] if leaf.dim() and rows > 1 else leaf for leaf in tree.leaves]
         if tracer.ranked is not None and not all(leaf.is_floating_point() for leaf in kept):
             # Rounding may reorder near ties, so an order is judged by what was sorted.

@@ -207,12 +207,12 @@ class Recordings(Replayer):
     def _lane_for(self, plan: TorchPlan) -> recorder.Lane:
         """Light shapes start on different lanes, to run side by side. Heavy ones share memory.
 
-        Single rows have the first lane to themselves, or they would wait behind whole batches.
+        Lane 0 is a single row's first choice and a batch's last, so it seldom waits behind one.
         """
         order = deque(range(1, self.max_lanes))
         first = len(self._first_lanes) if plan.largest < _LIGHT else 0
         order.rotate(-self._first_lanes.setdefault(plan.key[:2], first))
-        order.appendleft(0) if plan.size == 1 else order.append(0)
+        order.insert(0 if plan.size == 1 else len(order), 0)
         taken = [self.lanes.index(each.lane) for each in plan.recordings]
         at = next(at for at in order if at not in taken)
         while len(self.lanes) <= at:

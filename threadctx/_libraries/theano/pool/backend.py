@@ -13,8 +13,8 @@ from threadctx._libraries.theano.pool.copies import CopyMaker, Options
 from threadctx._libraries.theano.pool.jobs import Job, Jobs
 from threadctx._libraries.theano.pool.replica import Replica
 from threadctx._libraries.theano.pool.results import as_list, map_outputs
-from threadctx._libraries.theano.pool.row_proof import NO_ROW, prove_rows_apart
-from threadctx._serving.backend import NotJoined, largest_first, padded
+from threadctx._libraries.theano.pool.row_proof import prove_rows_apart
+from threadctx._serving.backend import NO_ROW, NotJoined, largest_first, padded
 from threadctx._serving.locks import AccessSet
 from threadctx._serving.pool import whole_number
 from threadctx._serving.replay.policy import Purpose

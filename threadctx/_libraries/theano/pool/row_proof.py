@@ -22,9 +22,9 @@ from typing import Any, Callable
 
 from threadctx._libraries.theano.pool import safe_ops
 from threadctx._libraries.theano.pool.recordable import OpReason, blame
+from threadctx._serving.backend import NO_ROW
 
 Factors = Counter[Any]  # a product of lengths, each a number or a token that stands for one
-NO_ROW = "it does not return a row for each input"
 _TRIED = "a length that only a trial can show to be whole"
 
 
