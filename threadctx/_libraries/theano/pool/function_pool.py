@@ -18,7 +18,6 @@ from threadctx._libraries.theano.pool.jobs import Job, whole_job
 from threadctx._libraries.theano.pool.replica import Replica, Session
 from threadctx._libraries.theano.pool.replica_contexts import wait_for_default_streams
 from threadctx._libraries.theano.pool.results import unaliased
-from threadctx._locks import ForkSafeLock
 from threadctx._patching.patches import require_supported
 from threadctx._scope import registry
 from threadctx._serving.locks import AccessSet, call_with_access
@@ -51,7 +50,8 @@ class TheanoPool(Pool[Any]):
         numbers = iter(range(len(originals)))
         self._functions = [Served(each, numbers, backend, whole_pool) for each in given]
         self._session_slots: list[object] = []
-        self._session_lock = ForkSafeLock()
+        # A signal handler that raises can leave a Python lock held, but not this one.
+        self._choosing_slot = AccessSet(scratch=[self._session_slots])
 
     def updating(self) -> Updating:
         """No pool is using the variables inside this block, so several can change as one."""
@@ -61,12 +61,15 @@ class TheanoPool(Pool[Any]):
         stats, real_calls = super().stats(), sum(self._theano.real_calls.values())
         return stats | {name: stats[name] + real_calls for name in ("calls", "batches")}
 
+    def _choose_slot(self) -> object:
+        """The copy with the fewest sessions. Ties go to the last, since calls prefer the first."""
+        slot = min(reversed(self._scheduler.slots), key=self._session_slots.count)
+        self._session_slots.append(slot)
+        return slot
+
     @contextmanager
     def _session(self) -> Iterator[Session]:
-        """On the copy that has the fewest. Plain calls prefer the first, so it prefers the last."""
-        with self._session_lock:
-            slot = min(reversed(self._scheduler.slots), key=self._session_slots.count)
-            self._session_slots.append(slot)
+        slot = call_with_access(self._choosing_slot, self._choose_slot)
         session = Session(self._scheduler, slot)
         try:
             session.use_copy(Replica.begin_session)
