@@ -41,6 +41,9 @@ class IndexCheck:
                 bad = high if high >= limit else low
                 raise IndexError(f"The index {bad} is out of range for {limit} entries{here()}.")
 
+    def follows(self, tensor: Any) -> bool:
+        return tensor._cdata in self._origins
+
     def follow(self, op: Op, args: Any, kwargs: Any, *, is_view: bool) -> None:
         origin = self._origins.get(op.given[0]._cdata) if op.given else None
         if origin is None or not (is_view or op.name in ("_to_copy", "clone")):

@@ -36,7 +36,7 @@ RULES: dict[str, _Rule] = {}
 
 
 def rule_for(op: Op) -> _Rule | None:
-    if torch.Tag.pointwise in op.tags:
+    if "pointwise" in op.tags:
         return _elementwise
     is_given_its_result = any(each is not op["self"] for each in op.written)  # as by `out=`
     return None if is_given_its_result else RULES.get(op.name)
@@ -46,7 +46,7 @@ def is_recordable(op: Op) -> bool:
     if op.name.startswith("_fft"):  # PyTorch evicts cuFFT's plans, whose tables a graph reads
         return False
     is_listed = op.name in FACTORIES or op.name in _ALSO_RECORDABLE or not op.given
-    has_rule = op.name in RULES or torch.Tag.pointwise in op.tags
+    has_rule = op.name in RULES or "pointwise" in op.tags
     return is_listed or has_rule or op.name.endswith("_backward")
 
 

@@ -41,8 +41,8 @@ class Op:
     def __init__(
         self, function: Any, args: Any, kwargs: dict[str, Any], block_of: Callable[[Any], Block]
     ) -> None:
-        self.function, self.tags, self.block_of = function, function.tags, block_of
-        self.name, names, defaults, writes, self.scalars = _describe(function)
+        self.function, self.block_of = function, block_of
+        self.name, self.tags, names, defaults, writes, self.scalars = _describe(function)
         self.named = {**defaults, **dict(zip(names, args)), **kwargs}
         self.given = tensors_in(self.named.values())
         writes += ("running_mean", "running_var") * bool(self.named.get("training"))
@@ -57,7 +57,7 @@ class Op:
         """Attention and recurrent ops have the tag whether their dropout is on or not."""
         switches = self.named.keys() & {"dropout_p", "dropout", "train", "training"}
         is_on = all(self.named[name] not in (0, False) for name in switches)
-        return torch.Tag.nondeterministic_seeded in self.tags and is_on
+        return "nondeterministic_seeded" in self.tags and is_on
 
 
 @functools.cache
@@ -65,6 +65,7 @@ def _describe(function: Any) -> tuple[Any, ...]:
     name, arguments = function.overloadpacket.__name__, function._schema.arguments
     return (
         name.strip("_") if name.startswith("__") else name.removesuffix("_"),
+        {tag.name for tag in function.tags},  # comparing the tags themselves is slow
         [each.name for each in arguments],
         {each.name: each.default_value for each in arguments},
         tuple(each.name for each in arguments if each.alias_info and each.alias_info.is_write),

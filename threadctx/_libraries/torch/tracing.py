@@ -24,6 +24,10 @@ _INCIDENTAL = frozenset(("add", "clone", "mul"))
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _LOOKUPS = frozenset(("embedding", "gather", "index", "index_select"))
 _UNSEEN = "it uses memory that no op of PyTorch's has written"
+_COMMON_VIEWS = {
+    *(getattr(torch.ops.aten, name).default for name in ("_unsafe_view", "expand", "t", "view")),
+    torch.ops.aten.transpose.int,
+}
 _WITH_SIZES = frozenset(("arange", "linspace"))
 
 
@@ -132,6 +136,9 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         return call_unwatched(self._dispatch, op, args, kwargs or {})
 
     def _dispatch(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if function in _COMMON_VIEWS and is_plain(args[0]) and not self.indexes.follows(args[0]):
+            self.block_of(args[0])  # over half of a Transformer's ops, with no more to note
+            return function(*args, **kwargs)
         is_known = function.namespace in ("aten", "prim")
         op = Op(function, args, kwargs, self.block_of) if is_known else None
         if op is None or not all(map(is_plain, op.given)):
@@ -156,7 +163,7 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
             self.effects = self.effects or f"{op.name} makes a sparse or nested tensor{here()}"
             return result
         storages = set(map(storage_of, op.given))
-        is_view = torch.Tag.inplace_view in op.tags or not op.written
+        is_view = "inplace_view" in op.tags or not op.written
         is_view = is_view and bool(op.made) and storages.issuperset(map(storage_of, op.made))
         self.indexes.follow(op, args, kwargs, is_view=is_view)
         if not is_view and op.function.namespace == "aten":
@@ -223,7 +230,7 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         if op.name not in _WITH_SIZES:
             numbers = (op[name] for name in op.scalars if type(op[name]) in (int, float))
             self.signature.update(repr(float(number)) for number in numbers if number not in (0, 1))
-        is_arithmetic = torch.Tag.pointwise in op.tags and op.name not in _INCIDENTAL
+        is_arithmetic = "pointwise" in op.tags and op.name not in _INCIDENTAL
         if is_arithmetic and source is Source.ARGUMENTS:
             self.signature.add(op.name)
         if op.name in RANKINGS and op.given[0].is_floating_point() and source is Source.ARGUMENTS:
@@ -237,4 +244,4 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
 def _has_data_dependent_shape(op: Op) -> bool:
     if op.name == "index":
         return any(each.dtype in (torch.bool, torch.uint8) for each in op.given[1:])
-    return torch.Tag.dynamic_output_shape in op.tags
+    return "dynamic_output_shape" in op.tags
