@@ -40,6 +40,22 @@ def test_readers_overlap_each_other_and_unrelated_writers(threads):
     ]
 
 
+def test_an_exclusive_set_has_one_thread_at_a_time_and_keeps_no_other_reader_out(threads):
+    one, other = (AccessSet([A], exclusive=True) for _ in range(2))
+    inside, together = [], threading.Barrier(2, timeout=30)
+
+    def work():
+        inside.append(None)
+        time.sleep(0)
+        return call_with_access(one, len, inside), inside.pop()
+
+    assert set(threads.map(lambda _: call_with_access(one, work), range(2000))) == {(1, None)}
+    assert set(threads.map(lambda each: call_with_access(each, together.wait), (one, other))) == {
+        0,
+        1,
+    }
+
+
 def test_writers_exclude_everyone(threads):
     def write():
         A[0] += 1

@@ -10,7 +10,7 @@ cdef class Keys:
 cdef class AccessSet:
     cdef readonly Keys reads, changes, scratch
     cdef Keys writes
-    cdef bint for_pool, overwrites, goes_first
+    cdef bint for_pool, overwrites, goes_first, exclusive, has_writes
 
 cdef class Resource:
     cdef public size_t holder, assignee  # the threads that use it and that it is promised to, or 0

@@ -25,6 +25,7 @@ class AccessSet:
         for_pool: bool = False,
         overwrites: bool = False,
         goes_first: bool = False,
+        exclusive: bool = False,
     ) -> None: ...
     reads: Final[Keys]
     changes: Final[Keys]

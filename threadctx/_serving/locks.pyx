@@ -7,6 +7,7 @@ that the collector tracks, so no signal handler, finalizer or other thread sees 
 cimport cython
 from cpython.contextvars cimport get_value
 from cpython.exc cimport PyErr_CheckSignals
+from cpython.list cimport PyList_GET_ITEM
 from cpython.pythread cimport (
     PyThread_acquire_lock, PyThread_allocate_lock, PyThread_free_lock, PyThread_release_lock,
 )
@@ -98,13 +99,15 @@ cdef class AccessSet:
     """What a lock covers: variables that it `reads` or `changes`, and `scratch` that it must have
     to itself. With `for_pool` it waits for updates. With `overwrites` it needs no old values.
     With `goes_first` it passes waiters, since it is for work that a holder is waiting for.
+    One thread at a time has a set that is `exclusive`.
     """
 
     def __init__(self, reads=(), changes=(), scratch=(), *, for_pool=False, overwrites=False,
-                 goes_first=False):
+                 goes_first=False, exclusive=False):
         self.reads, self.changes, self.scratch = Keys(reads), Keys(changes), Keys(scratch)
         self.writes = Keys(self.changes.objects + self.scratch.objects)
         self.for_pool, self.overwrites, self.goes_first = for_pool, overwrites, goes_first
+        self.exclusive, self.has_writes = exclusive, len(self.writes.objects) > 0
 
 
 cdef AccessSet NOTHING = AccessSet()
@@ -128,7 +131,14 @@ cdef class LockRequest:
 
 
 cdef inline bint clash(AccessSet a, AccessSet b) noexcept:
-    return a.writes.meets(b.writes) or a.writes.meets(b.reads) or a.reads.meets(b.writes)
+    return a is b and a.exclusive or (a.has_writes or b.has_writes) and (
+        a.writes.meets(b.writes) or a.writes.meets(b.reads) or a.reads.meets(b.writes))
+
+
+cdef inline bint may_clash(void *holder, AccessSet access) noexcept:
+    """It takes no reference. Counting one writes to memory that another core has just used."""
+    return ((<LockRequest>holder).access is access or access.has_writes
+            or (<LockRequest>holder).access.has_writes)
 
 
 cdef bint is_inside(LockRequest request, LockRequest update) noexcept:
@@ -150,8 +160,9 @@ cdef bint try_to_start(LockRequest request, Py_ssize_t waiters_ahead) noexcept:
     cdef LockRequest other
     if request.job is not None:
         return False
-    for other in holders:
-        if keeps_out(other, request):
+    for position in range(len(holders)):
+        holder = PyList_GET_ITEM(holders, position)
+        if may_clash(holder, request.access) and keeps_out(<LockRequest>holder, request):
             return False
     # Those ahead may be waiting for the lock around this one.
     if not request.nested and not request.access.goes_first:
@@ -191,7 +202,7 @@ cdef bint keeps_any_out(LockRequest request) noexcept:
     cdef LockRequest holder
     for holder in holders:
         if is_held_up_by(holder, request) and (
-                len(holder.access.reads.objects) or len(holder.access.writes.objects)):
+                holder.access.exclusive or holder.access.has_writes or holder.access.reads.objects):
             return True
     return False
 
@@ -260,12 +271,20 @@ cdef LockRequest new_request(AccessSet access):
     return request
 
 
+cdef bint has_any(size_t ident) noexcept:
+    with cython.critical_section(monitor):
+        for position in range(len(holders)):
+            if (<LockRequest>PyList_GET_ITEM(holders, position)).ident == ident:
+                return True
+    return False
+
+
 cdef bint holds(AccessSet access) except -1:
     """Whether the running code has a lock, or is in an update, that a user of `access` may have to
     wait for, or behind.
     """
     cdef LockRequest holder, here
-    if access is None or not holders:
+    if access is None or not (open_updates or has_any(this_ident())):
         return False
     here = new_request(access)
     with cython.critical_section(monitor):
@@ -401,12 +420,13 @@ cdef void withdraw(LockRequest request) noexcept:
     if request.held:
         request.held = False
         open_updates -= request.is_update
-        note_changes(request.access)
+        if request.access.has_writes:
+            note_changes(request.access)
         if open_updates and (request.has_changed or not request.is_update):
             for other in holders:
                 other.has_changed |= request.access.changes.meets(other.access.changes)
     for position in range(len(queue) - 1, -1, -1):
-        if queue[position] is request:
+        if PyList_GET_ITEM(queue, position) == <void *>request:
             del queue[position]
             break
 

@@ -20,7 +20,7 @@ cdef class Slot(Resource):
     def __init__(self, replica, device, AccessSet reading):
         reads = () if reading is None else reading.reads.objects
         self.replica, self.device = replica, device
-        self.access = AccessSet(reads, scratch=[object()], for_pool=True)
+        self.access = AccessSet(reads, for_pool=True, exclusive=True)
 
 
 @cython.final

@@ -6,8 +6,8 @@ import copy
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -194,15 +194,16 @@ class ModelPool(_Predictor, TheanoPool):
         as_pool = call_with, called_by_pool, True, method
         return call_with(trainer, self._trainer, *as_pool, *args, **kwargs)
 
-    @contextmanager
-    def session(self) -> Iterator[ModelSession]:
+    def session(self) -> AbstractContextManager[ModelSession]:
         """Lends the model with recurrent states that are private, and start from its own."""
         self._follow_layers()
-        with self._session() as session:
-            # One prediction at a time, so that the batches of two do not interleave on its states.
-            access = AccessSet(self._reading.reads.objects, (), [session], for_pool=True)
-            function = self._functions[0].in_session(session)
-            yield ModelSession(self._model, function, access, session, self._state_cells)
+        return self._session(self._lend)
+
+    def _lend(self, session: Session) -> ModelSession:
+        # One prediction at a time, so that the batches of two do not interleave on its states.
+        access = AccessSet(self._reading.reads.objects, for_pool=True, exclusive=True)
+        function = self._functions[0].in_session(session)
+        return ModelSession(self._model, function, access, session, self._state_cells)
 
     def stats(self) -> dict[str, Any]:
         """As `FunctionPool.stats`. A reason that names an op also names its layer.

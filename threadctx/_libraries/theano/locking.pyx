@@ -43,7 +43,7 @@ cdef class AccessLock:
     cdef list requests
 
     def __cinit__(self):
-        self.access, self.requests = AccessSet(scratch=[object()]), []
+        self.access, self.requests = AccessSet(exclusive=True), []
 
     def prepare(self):
         """Runs before each acquisition."""

@@ -84,16 +84,17 @@ class FixedState:
                 buffer[...] = value
             return []
 
-        action = self._refills.action_for(key, Safety.SAFE, Purpose.SERVE)
-        if action is not Action.REPLAY:
+        if key not in self._refills.recordings:
+            action = self._refills.action_for(key, Safety.SAFE, Purpose.SERVE)
             self._refills.keep_newest(0)  # a real variable has a new array
-        if action is Action.RECORD:
+            if action is not Action.RECORD:
+                return False
             try:
                 self._refills.add(key, Recording(contexts, copy, [], values + buffers))
             except gpu_refusals():
                 self._refills.note_failure(key, "recording it failed")
-        if recording := self._refills.recordings.get(key):
-            recording.run([])
-            for cell, buffer in zip(cells, buffers):
-                cell[0] = buffer
-        return recording is not None
+                return False
+        self._refills.recordings[key].run([])
+        for cell, buffer in zip(cells, buffers):
+            cell[0] = buffer
+        return True

@@ -6,9 +6,9 @@ import copy
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from threadctx._libraries.theano.functions import access_for
 from threadctx._libraries.theano.graphs import cells_of, cuda_contexts_of
@@ -24,6 +24,8 @@ from threadctx._serving.locks import AccessSet, call_with_access
 from threadctx._serving.pool import Pool
 from threadctx._serving.spreading import spread
 from threadctx._serving.updating import Updating
+
+_Lent = TypeVar("_Lent")
 
 
 class TheanoPool(Pool[Any]):
@@ -51,7 +53,7 @@ class TheanoPool(Pool[Any]):
         self._functions = [Served(each, numbers, backend, whole_pool) for each in given]
         self._session_slots: list[object] = []
         # A signal handler that raises can leave a Python lock held, but not this one.
-        self._choosing_slot = AccessSet(scratch=[self._session_slots])
+        self._choosing_slot = AccessSet(exclusive=True)
 
     def updating(self) -> Updating:
         """No pool is using the variables inside this block, so several can change as one."""
@@ -68,12 +70,12 @@ class TheanoPool(Pool[Any]):
         return slot
 
     @contextmanager
-    def _session(self) -> Iterator[Session]:
+    def _session(self, lend: Callable[[Session], _Lent]) -> Iterator[_Lent]:
         slot = call_with_access(self._choosing_slot, self._choose_slot)
         session = Session(self._scheduler, slot)
         try:
             session.use_copy(Replica.begin_session)
-            yield session
+            yield lend(session)
         finally:
             session.has_ended = True
             self._session_slots.remove(slot)
@@ -111,6 +113,8 @@ class Served:
 
     def _assembled(self, part_for: Callable[[int], Callable[..., Any]]) -> Callable[..., Any]:
         """It is called as the given function is, and runs `part_for(number)`."""
+        if self._is_plain:
+            return part_for(self._numbers[0])
         return _assemble(self._given, list(map(part_for, self._numbers)))
 
     def in_session(self, session: Session) -> Callable[..., Any]:
@@ -160,15 +164,16 @@ class FunctionPool(TheanoPool):
         job_for = self._functions[operator.index(index)].job
         return lambda *args, **kwargs: self._scheduler.call(job_for(args, kwargs))
 
-    @contextmanager
-    def session(self) -> Iterator[Any]:
+    def session(self) -> AbstractContextManager[Any]:
         """Lends the functions, in the form that the pool was given them, with private state.
 
         The variables that they update start from the real ones' values, and are then discarded.
         """
-        with self._session() as session:
-            functions = [function.in_session(session) for function in self._functions]
-            yield functions if self._is_list else functions[0]
+        return self._session(self._lend)
+
+    def _lend(self, session: Session) -> Any:
+        functions = [function.in_session(session) for function in self._functions]
+        return functions if self._is_list else functions[0]
 
 
 def _refuse_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Job:

@@ -3,6 +3,8 @@ quick call.
 """
 
 cimport cython
+from cpython.list cimport PyList_GET_ITEM
+from cpython.tuple cimport PyTuple_GET_ITEM
 
 from threadctx._serving.locks cimport is_inside_update
 from threadctx._serving.requests cimport Call
@@ -187,8 +189,13 @@ cdef class Lookup:
 
 
 cpdef bint all_same(list pairs) except -1:
-    """Whether, in each pair of cells, both hold the same object."""
-    for one, other in pairs:
-        if (<list>one)[0] is not (<list>other)[0]:
+    """Whether, in each pair of cells, both hold the same object.
+
+    It takes no references, since every serving thread would then write to every weight.
+    """
+    for at in range(len(pairs)):
+        pair = PyList_GET_ITEM(pairs, at)
+        one, other = PyTuple_GET_ITEM(<tuple>pair, 0), PyTuple_GET_ITEM(<tuple>pair, 1)
+        if PyList_GET_ITEM(<list>one, 0) != PyList_GET_ITEM(<list>other, 0):
             return False
     return True

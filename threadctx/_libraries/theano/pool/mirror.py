@@ -29,7 +29,7 @@ class Mirror:
         self._own: dict[int, Cell] = {id(cell): [None] for cell in self._real}
         self._constants: dict[int, tuple[Any, Any]] = {}
         self._dirty = ChangeTracker(self._real)
-        self._one_at_a_time = AccessSet(scratch=[object()])
+        self._one_at_a_time = AccessSet(exclusive=True)
         weakref.finalize(self, self._dirty.close)
         for cell in self._real:
             self._refresh(cell)
