@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import signal
@@ -84,6 +85,26 @@ def test_reloading_fails_no_call_and_frees_the_old_replicas():
             done.set()
         assert [caller.exception() for caller in callers] == [None] * 4
     assert alive == set()
+
+
+@pytest.mark.simulated_gpus(2)
+def test_a_model_that_only_the_collector_frees_is_freed_on_its_own_gpu():
+    freed = []
+
+    class Model:
+        def __init__(self):
+            self.gpu, self.cycle = get_device(), self
+
+        def __call__(self):
+            pass
+
+        def __del__(self):
+            freed.append((self.gpu, get_device()))
+
+    gc.disable()
+    with ReplicaPool(Model, 4, devices="all") as pool:
+        pool.reload()
+    assert sorted(freed) == [(0, 0)] * 4 + [(1, 1)] * 4
 
 
 def test_options_are_joined_only_if_equal_and_no_shape_starves():

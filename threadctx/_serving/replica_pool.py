@@ -238,10 +238,11 @@ class _CallableBackend(Backend):
 
 
 def _free(copies: list[Copy]) -> None:
-    for copy in copies:
-        copy.free()
-    for copy in {copy.place: copy for copy in copies}.values():
-        copy.free(cache_too=copy.binding is not None)
+    """One GPU at a time, since a collection runs the destructors of all that has been dropped."""
+    for place, last in {copy.place: copy for copy in copies}.items():
+        for copy in copies:
+            if copy.place == place:
+                copy.free(cache_too=copy is last and copy.binding is not None)
 
 
 def _rows_of(model: Callable[..., Any], kwargs: dict[str, Any], items: list[Any]) -> list[Any]:
