@@ -68,7 +68,7 @@ class Request:
 
     def __init__(self, middleware: Middleware, method: str, path: str) -> None:
         self._middleware, self._gpus = middleware, middleware._gpus()
-        self._kind = hash((method, _ID_IN_PATH.sub("/", path)))  # a path may be long
+        self._method, self._path = method, path
         self.gpu, self._ticket = self._gpus.take()
         self._started, self.status = time.monotonic(), 0
         self.is_judged = self._gpus.outcomes is not None
@@ -79,11 +79,12 @@ class Request:
         outcomes, device = self._gpus.outcomes, self.gpu.device
         if not is_judged or outcomes is None or device is None or self.status == 503:
             return
+        kind = hash((self._method, _ID_IN_PATH.sub("/", self._path)))  # a path may be long
         if error is None and self.status < 300:
-            outcomes.succeeded(device, time.monotonic() - self._started, self._kind)
+            outcomes.succeeded(device, time.monotonic() - self._started, kind)
         elif self.status >= 500 if error is None else _may_be_the_gpus(error):
             cause = f"HTTP status {self.status}" if error is None else error
-            self._gpus.rest(self.gpu, outcomes.failed(device, cause, self._kind))
+            self._gpus.rest(self.gpu, outcomes.failed(device, cause, kind))
 
     def end(self, error: BaseException | None = None) -> None:
         self.judge(error)

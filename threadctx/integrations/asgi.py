@@ -39,7 +39,7 @@ class GpuMiddleware(Middleware):
         if self._is_ending():
             return await refuse_asgi(scope, send)
         request = Request(self, scope.get("method", ""), scope.get("path", ""))
-        request.is_judged = scope["type"] == "http"
+        request.is_judged &= scope["type"] == "http"
         try:
             await BoundCoroutine(request.gpu, self._serve(request, scope, receive, send))
         except BaseException as error:
@@ -64,4 +64,7 @@ class GpuMiddleware(Middleware):
                 request.is_judged = False
                 raise
 
-        await self.app(scope, receive_watched, send_watched)
+        if request.is_judged:
+            await self.app(scope, receive_watched, send_watched)
+        else:
+            await self.app(scope, receive, send)
