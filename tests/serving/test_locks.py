@@ -50,10 +50,8 @@ def test_an_exclusive_set_has_one_thread_at_a_time_and_keeps_no_other_reader_out
         return call_with_access(one, len, inside), inside.pop()
 
     assert set(threads.map(lambda _: call_with_access(one, work), range(2000))) == {(1, None)}
-    assert set(threads.map(lambda each: call_with_access(each, together.wait), (one, other))) == {
-        0,
-        1,
-    }
+    arrivals = threads.map(lambda each: call_with_access(each, together.wait), (one, other))
+    assert set(arrivals) == {0, 1}
 
 
 def test_writers_exclude_everyone(threads):

@@ -131,12 +131,16 @@ cdef class LockRequest:
 
 
 cdef inline bint clash(AccessSet a, AccessSet b) noexcept:
-    return a is b and a.exclusive or (a.has_writes or b.has_writes) and (
-        a.writes.meets(b.writes) or a.writes.meets(b.reads) or a.reads.meets(b.writes))
+    if a is b and a.exclusive:
+        return True
+    return a.writes.meets(b.writes) or a.writes.meets(b.reads) or a.reads.meets(b.writes)
 
 
 cdef inline bint may_clash(void *holder, AccessSet access) noexcept:
-    """It takes no reference. Counting one writes to memory that another core has just used."""
+    """Rules most holders out before `clash`, and changes none of their reference counts.
+
+    Changing one is slow when another core has just used that holder.
+    """
     return ((<LockRequest>holder).access is access or access.has_writes
             or (<LockRequest>holder).access.has_writes)
 
@@ -271,7 +275,7 @@ cdef LockRequest new_request(AccessSet access):
     return request
 
 
-cdef bint has_any(size_t ident) noexcept:
+cdef bint holds_any_lock(size_t ident) noexcept:
     with cython.critical_section(monitor):
         for position in range(len(holders)):
             if (<LockRequest>PyList_GET_ITEM(holders, position)).ident == ident:
@@ -284,7 +288,7 @@ cdef bint holds(AccessSet access) except -1:
     wait for, or behind.
     """
     cdef LockRequest holder, here
-    if access is None or not (open_updates or has_any(this_ident())):
+    if access is None or not (open_updates or holds_any_lock(this_ident())):
         return False
     here = new_request(access)
     with cython.critical_section(monitor):

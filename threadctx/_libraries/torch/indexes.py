@@ -41,7 +41,7 @@ class IndexCheck:
                 bad = high if high >= limit else low
                 raise IndexError(f"The index {bad} is out of range for {limit} entries{here()}.")
 
-    def follows(self, tensor: Any) -> bool:
+    def has_input_values(self, tensor: Any) -> bool:
         return tensor._cdata in self._origins
 
     def follow(self, op: Op, args: Any, kwargs: Any, *, is_view: bool) -> None:

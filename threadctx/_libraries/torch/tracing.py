@@ -24,9 +24,13 @@ _INCIDENTAL = frozenset(("add", "clone", "mul"))
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _LOOKUPS = frozenset(("embedding", "gather", "index", "index_select"))
 _UNSEEN = "it uses memory that no op of PyTorch's has written"
+# These views are over half of a Transformer's ops, and need only their operand noted.
 _COMMON_VIEWS = {
-    *(getattr(torch.ops.aten, name).default for name in ("_unsafe_view", "expand", "t", "view")),
+    torch.ops.aten._unsafe_view.default,
+    torch.ops.aten.expand.default,
+    torch.ops.aten.t.default,
     torch.ops.aten.transpose.int,
+    torch.ops.aten.view.default,
 }
 _WITH_SIZES = frozenset(("arange", "linspace"))
 
@@ -136,8 +140,9 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         return call_unwatched(self._dispatch, op, args, kwargs or {})
 
     def _dispatch(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if function in _COMMON_VIEWS and is_plain(args[0]) and not self.indexes.follows(args[0]):
-            self.block_of(args[0])  # over half of a Transformer's ops, with no more to note
+        is_common_view = function in _COMMON_VIEWS and is_plain(args[0])
+        if is_common_view and not self.indexes.has_input_values(args[0]):
+            self.block_of(args[0])
             return function(*args, **kwargs)
         is_known = function.namespace in ("aten", "prim")
         op = Op(function, args, kwargs, self.block_of) if is_known else None

@@ -90,12 +90,12 @@ class Served:
         self, given: Any, numbers: Iterator[int], backend: TheanoBackend, whole_pool: object
     ) -> None:
         parts = _parts_of(given)
-        self._given, self._backend = given, backend
+        self._given, self._backend, self._names = given, backend, list(parts)
         self._numbers = [next(numbers) for _ in parts]
         self.access, self._real, self._is_plain = backend.reading, None, "" in parts
         if any(cells_of(part).changed for part in parts.values()):
             self.access = access_for(*parts.values(), scratch=(whole_pool,), for_pool=True)
-            self._real = _assemble(given, list(map(unaliased, parts.values())))
+            self._real = self._assemble(list(map(unaliased, parts.values())))
 
     def job(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Job:
         if self._real is not None:
@@ -105,20 +105,25 @@ class Served:
             return self._backend.job(self._numbers[0], args)
         if not kwargs and len(self._numbers) == len(args) == 1 and type(args[0]) in (list, tuple):
             return self._backend.job(self._numbers[0], args[0])  # as Keras's function takes them
-        return whole_job(lambda replica: self._assembled(replica.function)(*args, **kwargs))
+        return whole_job(lambda replica: self._on_replica(replica)(*args, **kwargs))
 
     def _call_real(self, real: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         self._backend.real_calls["it changes the real variables"] += 1
         return real(*args, **kwargs)
 
-    def _assembled(self, part_for: Callable[[int], Callable[..., Any]]) -> Callable[..., Any]:
-        """It is called as the given function is, and runs `part_for(number)`."""
-        if self._is_plain:
-            return part_for(self._numbers[0])
-        return _assemble(self._given, list(map(part_for, self._numbers)))
+    def _on_replica(self, replica: Replica) -> Callable[..., Any]:
+        return self._assemble([replica.function(number) for number in self._numbers])
 
     def in_session(self, session: Session) -> Callable[..., Any]:
-        return self._assembled(partial(partial, session.call))
+        return self._assemble([partial(session.call, number) for number in self._numbers])
+
+    def _assemble(self, parts: list[Callable[..., Any]]) -> Callable[..., Any]:
+        """Returns something that is called as the given function is, with `parts` inside."""
+        if self._is_plain:
+            return parts[0]
+        duplicate: Callable[..., Any] = copy.copy(self._given)
+        vars(duplicate).update(zip(self._names, parts))
+        return duplicate
 
 
 class FunctionPool(TheanoPool):
@@ -190,13 +195,3 @@ def _parts_of(given: Any) -> dict[str, Any]:
         return {"": given}
     names = ["function", "_metrics_function"] if getattr(given, "_metrics", None) else ["function"]
     return {name: getattr(given, name) for name in names}
-
-
-def _assemble(given: Any, parts: list[Callable[..., Any]]) -> Callable[..., Any]:
-    """Something that is called as `given` is, with other functions inside."""
-    names = list(_parts_of(given))
-    if names == [""]:
-        return parts[0]
-    duplicate: Callable[..., Any] = copy.copy(given)
-    vars(duplicate).update(zip(names, parts))
-    return duplicate

@@ -191,7 +191,7 @@ cdef class Lookup:
 cpdef bint all_same(list pairs) except -1:
     """Whether, in each pair of cells, both hold the same object.
 
-    It takes no references, since every serving thread would then write to every weight.
+    It borrows its references, or every serving thread would write to every weight's count.
     """
     for at in range(len(pairs)):
         pair = PyList_GET_ITEM(pairs, at)
